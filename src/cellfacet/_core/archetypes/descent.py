@@ -50,7 +50,8 @@ class Quadratic:
     ) -> Self:
         """The loss of points with these squared `norms`, plus a `constant`."""
         weighted = np.multiply(A.T, mass, order="C")
-        return cls(weighted @ A, weighted @ points, mass @ norms + constant)
+        # For so small a result, `@` would hold the GIL and stop the other threads.
+        return cls(weighted.dot(A), weighted.dot(points), mass @ norms + constant)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -160,7 +161,7 @@ def descend(
     extrapolated = start.archetypes
     streak = 0  # steps since the momentum restarted
     for _ in range(max_iter):
-        new = b_step(problem, best, a_step(problem, extrapolated, weights, workers), workers)
+        new = b_step(problem, best, a_step(problem, extrapolated, weights, workers))
         gain = best.loss - new.loss
         if gain <= tolerance * problem.loss_scale(new.loss):
             if gain >= 0 or streak <= 1:
@@ -196,20 +197,10 @@ def a_step(
     return total + problem.correction if problem.correction else total
 
 
-def b_step(problem: Problem, old: Iterate, loss: Quadratic, workers: Workers) -> Iterate:
+def b_step(problem: Problem, old: Iterate, loss: Quadratic) -> Iterate:
     """Move the archetypes within the hull of their members and of the most promising points."""
     directions = loss.descent_direction(old.archetypes)
-
-    def candidates(rows: slice) -> np.ndarray:
-        points = problem.points[rows]
-        return rows.start + extreme_points(points, problem.excluded[rows], directions, _CANDIDATES)
-
-    blocks = row_blocks(len(problem.points), BLOCK_ROWS)
-    new = np.concatenate(list(workers.map(candidates, blocks)))
-    if len(blocks) > 1:
-        new = new[
-            extreme_points(problem.points[new], problem.excluded[new], directions, _CANDIDATES)
-        ]
+    new = extreme_points(problem.points, problem.excluded, directions, _CANDIDATES)
     members = np.concatenate([old.members, new])
     vertices = problem.hull_scale * problem.points.take(members, axis=0)
     B = np.zeros((len(old.B), len(members)))
@@ -221,7 +212,7 @@ def b_step(problem: Problem, old: Iterate, loss: Quadratic, workers: Workers) ->
 
 
 def nearest_in_hull(
-    problem: Problem, targets: np.ndarray, workers: Workers, max_iter: int = MOST_HULL_STEPS
+    problem: Problem, targets: np.ndarray, max_iter: int = MOST_HULL_STEPS
 ) -> Iterate:
     """The points of the problem's hull that are nearest to the targets."""
     distances = cdist(targets, problem.points, "sqeuclidean")
@@ -230,7 +221,7 @@ def nearest_in_hull(
     loss = Quadratic(np.eye(len(targets)), np.ascontiguousarray(targets), 0.0)
     for _ in range(max_iter):
         last = best.archetypes
-        best = b_step(problem, best, loss, workers)
+        best = b_step(problem, best, loss)
         if abs(best.archetypes - last).max() <= _STILL * problem.radius:
             break
     return best.restarted()

@@ -149,7 +149,7 @@ class _Search:
         for start in minima:
             # From the plain archetypes, a relaxed simplex grows no further than the cells ask.
             if self.options.delta:
-                start = nearest_in_hull(problem, start.archetypes, workers)
+                start = nearest_in_hull(problem, start.archetypes)
             end = descend(
                 problem, start.restarted(), tolerance, self.options.max_iter, workers, best.loss
             )
@@ -186,7 +186,7 @@ class _Search:
                 break
             problem = rescaled
             loss = new_loss
-            start = nearest_in_hull(problem, best.archetypes, workers) if must_leave else best
+            start = nearest_in_hull(problem, best.archetypes) if must_leave else best
             best = descend(problem, start.restarted(), options.tolerance, options.max_iter, workers)
         return problem, best
 
@@ -223,7 +223,7 @@ class _Search:
         alpha: np.ndarray = np.ones(len(relaxed.archetypes))
         for _ in range(MOST_HULL_STEPS):
             targets = relaxed.archetypes / alpha[:, None]
-            inside = nearest_in_hull(plain, targets, self.data.workers)
+            inside = nearest_in_hull(plain, targets)
             normals = targets - inside.archetypes
             gaps = squared_norms(normals)
             heights = np.sum(normals * inside.archetypes, axis=1)

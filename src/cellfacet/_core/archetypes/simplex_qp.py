@@ -11,9 +11,11 @@ and Pires 1994) runs on many points at once in SIMD lanes, and leaves it the few
 Kernels call each other as little as can be, because numba compiles a callee again for each caller.
 """
 
+from statistics import median_high
+
 import numpy as np
 
-from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.jit import aligned_empty, kernel
 
 # Tolerances, as fractions of a vertex's squared norm.
 _LEAST_GAIN = 1e-14  # a vertex enters if it gains this much: just above rounding
@@ -23,7 +25,7 @@ _TINY = 1e-100  # stands in for 0 in a division
 
 # Block pivoting.
 _MOST_PIVOTED = 12  # vertices; with more, solving for only the few in use is faster
-_LANES = 64  # points per solve: enough to fill the vector unit, few enough for the first cache
+_LANES = 128  # points per solve: enough to fill the vector unit, few enough for the first cache
 _PIVOT_ROUNDS = 8  # pivoting can cycle, and nearly all points are done by then
 _SUM_ERROR = 1e-9  # weights that miss a sum of 1 by more have cancelled, as for a very far point
 
@@ -84,11 +86,15 @@ def solve(gram: np.ndarray, linear: np.ndarray, weights: np.ndarray) -> None:
 
     `weights` (n, k) holds a start on the simplex, or zeros, and receives the solutions.
     """
+    count = len(gram)
     rows: np.ndarray = np.arange(len(linear))
-    if len(gram) <= _MOST_PIVOTED:
-        # Adding a constant to `gram` changes no weights that sum to 1, and makes it regular.
-        offset = np.sort(gram.diagonal())[len(gram) // 2]
-        rows = rows[: _block_pivoting(gram, offset, linear, weights, rows)]
+    if count <= _MOST_PIVOTED:
+        # The KKT matrix. A constant in `gram` moves no weights that sum to 1, and makes it regular.
+        kkt = np.ones((count + 1, count + 1))
+        kkt[:count, :count] = gram + median_high(gram.diagonal().tolist())
+        kkt[count, count] = 0
+        systems = aligned_empty((count + 1, count + 2, _LANES), float)
+        rows = rows[: _block_pivoting(kkt, linear, weights, rows, systems)]
     if len(rows):
         active_set(gram, linear, weights, rows)
 
@@ -210,26 +216,24 @@ def _solve_on_support(
 
 @kernel
 def _block_pivoting(
-    gram: np.ndarray, offset: float, linear: np.ndarray, weights: np.ndarray, rows: np.ndarray
+    kkt: np.ndarray, linear: np.ndarray, weights: np.ndarray, rows: np.ndarray, systems: np.ndarray
 ) -> int:
-    """`solve` most of `rows` (n,). Move the others to its front, and return their number.
+    """`solve` most of `rows`, which are 0 to n. Move the others to its front, and count them.
 
     Each row has a guess of its support, with a bit per vertex. A solve on it gives a weight for
     each vertex inside and a gain for each outside. The row is done if no weight is negative and no
     vertex would gain. Otherwise all those vertices change sides, and it goes again.
+    `systems` is room for `_solve_lanes`.
     """
-    count = len(gram)
+    count = np.uint64(weights.shape[1])  # unsigned indices need no check for wrapping around
+    right = np.uint64(len(kkt))
     guesses = np.empty(len(rows), np.int64)
     for place in range(len(rows)):
         guess = 0
         for j in range(count):
-            guess |= (weights[rows[place], j] > 0) << j
+            guess |= (weights[place, j] > 0) << j
         guesses[place] = guess if guess else -1
 
-    system = np.empty((count, count + 2, _LANES))
-    inverse_pivots = np.empty((count, _LANES))
-    solution = np.empty((count + 1, _LANES))
-    scratch = np.empty(_LANES)
     supports = np.empty(_LANES, np.int64)
     violations = np.empty(_LANES, np.int64)
     n_unsolved = len(rows)
@@ -240,101 +244,71 @@ def _block_pivoting(
             width = min(_LANES, n_rows - first)
             for lane in range(_LANES):
                 place = first + min(lane, width - 1)  # spare lanes repeat the last row
-                row = rows[place]
+                row = np.uint64(rows[place])
                 supports[lane] = guesses[place]
                 for j in range(count):
-                    system[j, count, lane] = linear[row, j]
-            _eliminate(gram, offset, supports, system, inverse_pivots, scratch)
-            _substitute(gram, offset, system, inverse_pivots, scratch, solution, violations)
+                    systems[j, right, lane] = linear[row, j]
+            _solve_lanes(kkt, supports, systems, violations)
             for lane in range(width):
-                row = rows[first + lane]
+                row = np.uint64(rows[first + lane])
                 total = 0.0
                 for j in range(count):
-                    total += solution[j, lane]
-                if violations[lane] or abs(total - 1) > _SUM_ERROR:
+                    total += systems[j, right, lane]
+                if violations[lane] or not abs(total - 1) <= _SUM_ERROR:
                     rows[n_unsolved] = row
                     guesses[n_unsolved] = supports[lane] ^ violations[lane]
                     n_unsolved += 1
                 else:
                     for j in range(count):
-                        weights[row, j] = solution[j, lane]
+                        weights[row, j] = systems[j, right, lane]
     return n_unsolved
 
 
 @kernel
-def _eliminate(
-    gram: np.ndarray,
-    offset: float,
-    supports: np.ndarray,
-    system: np.ndarray,
-    inverse_pivots: np.ndarray,
-    ratio: np.ndarray,
+def _solve_lanes(
+    kkt: np.ndarray, supports: np.ndarray, systems: np.ndarray, violations: np.ndarray
 ) -> None:
-    """Gaussian elimination of `system = [gram + offset, linear, 1]` (k, k + 2, lanes).
+    """Solve `kkt (k + 1, k + 1) @ [weights, multiplier] = [linear, 1]` by Gaussian elimination.
 
-    Only `linear` is filled in on entry. All lanes take the same steps: a vertex outside `supports`
-    (lanes,) gets 0 in `inverse_pivots` (k, lanes), and drops out. `ratio` (lanes,) is scratch.
+    `systems` (k + 1, k + 2, lanes) holds `linear` in its last column, and receives the solutions
+    there. All lanes take the same steps: a vertex outside `supports` (lanes,) gets 0 for its
+    inverse pivot, and drops out. `violations` (lanes,) receives a bit for each that must change.
     """
-    count = np.uint64(len(gram))  # unsigned indices need no check for wrapping around
-    lanes = np.uint64(len(supports))
-    for j in range(count):
-        for i in range(j, count):
-            entry = gram[j, i] + offset
-            for lane in range(lanes):
-                system[j, i, lane] = entry
-        for lane in range(lanes):
-            system[j, -1, lane] = 1
-    for j in range(count):
-        least = _LEAST_PIVOT * (gram[j, j] + offset)
-        for lane in range(lanes):
-            is_used = ((supports[lane] >> j) & 1) & (system[j, j, lane] > least)
-            inverse_pivots[j, lane] = 1 / system[j, j, lane] if is_used else 0.0
-        for below in range(j + np.uint64(1), count):
-            for lane in range(lanes):
-                ratio[lane] = system[j, below, lane] * inverse_pivots[j, lane]
-            for i in range(below, count + np.uint64(2)):
-                for lane in range(lanes):
-                    system[below, i, lane] -= ratio[lane] * system[j, i, lane]
-
-
-@kernel
-def _substitute(
-    gram: np.ndarray,
-    offset: float,
-    system: np.ndarray,
-    inverse_pivots: np.ndarray,
-    multiplier: np.ndarray,
-    solution: np.ndarray,
-    violations: np.ndarray,
-) -> None:
-    """Back substitution after `_eliminate`, into the first k rows of `solution` (k + 1, lanes).
-
-    `multiplier` (lanes,) receives the Lagrange multiplier that makes the weights sum to 1, and
-    `violations` (lanes,) a bit for each vertex that must change sides.
-    """
-    count = len(gram)
-    lanes = len(violations)
-    for lane in range(lanes):
-        multiplier[lane] = 1
-        solution[count, lane] = 0
+    one = np.uint64(1)
+    size = right = np.uint64(len(kkt))
+    multiplier = size - one
+    for lane in range(_LANES):
+        systems[multiplier, right, lane] = 1
         violations[lane] = 0
-    for j in range(count):
-        for lane in range(lanes):
-            scaled = system[j, count + 1, lane] * inverse_pivots[j, lane]
-            multiplier[lane] -= scaled * system[j, count, lane]
-            solution[count, lane] += scaled * system[j, count + 1, lane]
-    for lane in range(lanes):
-        multiplier[lane] /= solution[count, lane]
-    for j in range(count - 1, -1, -1):
-        for lane in range(lanes):
-            constraint = multiplier[lane] * system[j, count + 1, lane]
-            solution[j, lane] = system[j, count, lane] + constraint
-        for i in range(j + 1, count):
-            for lane in range(lanes):
-                solution[j, lane] -= system[j, i, lane] * solution[i, lane]
-        least = _LEAST_GAIN * (gram[j, j] + offset)
-        for lane in range(lanes):
-            gain = solution[j, lane]
-            is_right = gain >= 0 if inverse_pivots[j, lane] > 0 else gain <= least
-            solution[j, lane] = gain * inverse_pivots[j, lane]
-            violations[lane] |= (not is_right) << j
+
+    # Only the upper triangle is kept, with the inverse pivots on its diagonal.
+    ratio = systems[multiplier, 0]
+    for j in range(size):
+        for i in range(j, size):
+            entry = kkt[j, i]
+            for lane in range(_LANES):
+                systems[j, i, lane] = entry
+        for above in range(j):
+            for lane in range(_LANES):
+                ratio[lane] = systems[above, j, lane] * systems[above, above, lane]
+            for i in range(j, size + one):
+                for lane in range(_LANES):
+                    systems[j, i, lane] -= ratio[lane] * systems[above, i, lane]
+        least = _LEAST_PIVOT * kkt[j, j]
+        for lane in range(_LANES):
+            pivot = systems[j, j, lane]
+            is_used = (j == multiplier) | ((supports[lane] >> j) & 1) & (pivot > least)
+            systems[j, j, lane] = 1 / pivot if is_used else 0.0
+
+    for step in range(size):
+        j = multiplier - np.uint64(step)
+        for i in range(j + one, size):
+            for lane in range(_LANES):
+                systems[j, right, lane] -= systems[j, i, lane] * systems[i, right, lane]
+        least = _LEAST_GAIN * kkt[j, j]
+        bit = np.int64(j < multiplier) << j
+        for lane in range(_LANES):
+            gain = systems[j, right, lane]
+            margin = gain if systems[j, j, lane] > 0 else least - gain
+            violations[lane] |= 0 if margin >= 0 else bit
+            systems[j, right, lane] = gain * systems[j, j, lane]

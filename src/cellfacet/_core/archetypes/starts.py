@@ -76,7 +76,7 @@ def lowest_minima(
         if parent:
             start = _swap(problem, parent.iterate, parent.n_swaps, draws)
         elif not isinstance(init, str) and number == 0:
-            start = nearest_in_hull(problem, init, within, _HULL_STEPS)
+            start = nearest_in_hull(problem, init, _HULL_STEPS)
         else:
             mixed = furthest_sum if number == 1 else plus_plus
             method = STARTS.get(init, mixed) if isinstance(init, str) else mixed

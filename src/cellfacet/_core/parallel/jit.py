@@ -1,19 +1,24 @@
 """How kernels are compiled and cached."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from functools import cache
 from hashlib import sha256
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Enough freedom to vectorise sums. Full fastmath would also assume that nothing is NaN or inf.
 _FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
+# Bytes in a cache line, and in the widest vector register.
+_CACHE_LINE = 64
 
 
 @cache
@@ -58,16 +63,37 @@ class _KernelCache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
+@contextlib.contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """The compiler makes so many objects that collections would take a sixth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def kernel(function: Function) -> Function:
     """Compile a serial function that releases the GIL, for `Workers` to run in threads.
 
     numba's own `parallel=True` is not safe under a caller's threads, or across a fork.
     """
-    compiled = numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function)
+    options = {"fastmath": _FASTMATH, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled: Any = numba.njit(nogil=True, **options)(function)
     if compiled is not function:  # it is under NUMBA_DISABLE_JIT
+        compiled.compile = _garbage_collector_paused()(compiled.compile)
         with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
-            cast(Any, compiled)._cache = _KernelCache(function)
+            compiled._cache = _KernelCache(function)
     return cast(Function, compiled)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Like `np.empty`, but from the start of a cache line. A vector across two is half as fast."""
+    n_bytes = prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(n_bytes + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _CACHE_LINE)
 
 
 @contextlib.contextmanager
