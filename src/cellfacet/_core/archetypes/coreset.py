@@ -19,7 +19,8 @@ from cellfacet._core.moments import Moments
 from cellfacet._core.parallel.workers import Workers, row_blocks
 from cellfacet._core.sampling import sampling_rates
 
-from .descent import BLOCK_ROWS, Quadratic, block_rows, extreme_points
+from .descent import BLOCK_ROWS, Quadratic, block_rows
+from .members import extreme_points
 from .robust import JOIN, RobustLoss, isolated
 from .simplex_qp import HullProjector, residual_norms, squared_norms
 

@@ -1,9 +1,12 @@
 """Descend from one start to a local minimum of `||X - A Z||^2`, where `Z = B X` are the archetypes.
 
-This is alternating minimisation (Cutler and Breiman 1994). The A step gives every cell its exact
-weights and sums `A'A` and `A'X`, which is all that the B step needs. The B step moves each
+This is alternating minimisation (Cutler and Breiman 1994). The A step updates every cell's weights
+and sums `A'A` and `A'X`, which is all that the B step needs. The B step moves each
 archetype in turn to its best place in the hull of a small working set of cells. Each A step
 extrapolates the archetypes' last move, and the momentum restarts if the loss rises.
+
+A step takes a fraction of a millisecond. It is a few whole kernels, as between many short calls of
+NumPy the threads would queue for the GIL.
 """
 
 from collections.abc import Iterable
@@ -18,22 +21,26 @@ from scipy.spatial.distance import cdist
 from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
+from .line_search import improve_weights
+from .members import coordinate_descent, extreme_points
 from .robust import RobustLoss
-from .simplex_qp import active_set, residual_norms, squared_norms, update_weights
+from .simplex_qp import residual_norms, squared_norms, update_weights
 
 # The size of a task.
 BLOCK_ROWS = 5000  # cells: enough to hide the cost of a call, few enough to stay in cache
 SLOW_COUNT = 30  # with more archetypes, tasks shrink so that Ctrl-C gets in
 
-# The B step.
-_CANDIDATES = 4  # new cells per archetype, which seldom gains more at once
-_CYCLES = 2  # over the archetypes, which affect each other; far cheaper than an A step
+# New cells per archetype in a B step. It seldom gains more at once.
+_CANDIDATES = 4
 
 # When to stop.
+MAX_ITER = 1000
+ROUGH = 2e-4  # a tolerance that is enough to rank minima, and needs no exact weights
 _OUTLOOK = 10  # later steps seldom add up to more than this many times the last gain
 _NEGLIGIBLE = 1e-4  # a loss per cell of this many squared radii is a perfect fit
 _STILL = 1e-9  # in radii, a move that ends a projection onto the hull
 MOST_HULL_STEPS = 200  # each adds a few cells, and a point needs at most dimensions + 1
+START_HULL_STEPS = 3  # a start need only come near to the hull
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,8 @@ class Quadratic:
         cls, points: np.ndarray, norms: np.ndarray, mass: np.ndarray, A: np.ndarray, constant: float
     ) -> Self:
         """The loss of points with these squared `norms`, plus a `constant`."""
-        weighted = np.multiply(A.T, mass, order="C")
-        # For so small a result, `@` would hold the GIL and stop the other threads.
-        return cls(weighted.dot(A), weighted.dot(points), mass @ norms + constant)
+        AtA, AtX, sum_squares = _weighted_sums(points, norms, mass, A)
+        return cls(AtA, AtX, sum_squares + constant)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -159,9 +165,10 @@ def descend(
     weights = start.initial_weights(problem)
     best = start
     extrapolated = start.archetypes
+    exact = tolerance < ROUGH
     streak = 0  # steps since the momentum restarted
     for _ in range(max_iter):
-        new = b_step(problem, best, a_step(problem, extrapolated, weights, workers))
+        new = b_step(problem, best, a_step(problem, extrapolated, weights, workers, exact))
         gain = best.loss - new.loss
         if gain <= tolerance * problem.loss_scale(new.loss):
             if gain >= 0 or streak <= 1:
@@ -178,13 +185,18 @@ def descend(
 
 
 def a_step(
-    problem: Problem, archetypes: np.ndarray, weights: np.ndarray, workers: Workers
+    problem: Problem,
+    archetypes: np.ndarray,
+    weights: np.ndarray,
+    workers: Workers,
+    exact: bool = True,
 ) -> Quadratic:
     """Update A in place, and return the loss at that A."""
+    update = update_weights if exact else improve_weights
 
     def on_block(rows: slice) -> Quadratic:
         points = problem.points[rows]
-        update_weights(points, archetypes, weights[rows])
+        update(points, archetypes, weights[rows])
         mass = problem.mass[rows]
         constant = 0.0
         if problem.robust:
@@ -202,13 +214,12 @@ def b_step(problem: Problem, old: Iterate, loss: Quadratic) -> Iterate:
     directions = loss.descent_direction(old.archetypes)
     new = extreme_points(problem.points, problem.excluded, directions, _CANDIDATES)
     members = np.concatenate([old.members, new])
-    vertices = problem.hull_scale * problem.points.take(members, axis=0)
-    B = np.zeros((len(old.B), len(members)))
-    B[:, : len(old.members)] = old.B
-    _coordinate_descent(vertices @ vertices.T, loss.AtA, loss.AtX @ vertices.T, B)
-    archetypes = B @ vertices
-    used = np.flatnonzero(B.any(axis=0))
-    return Iterate(members[used], B[:, used], archetypes, (*old.losses, loss.loss(archetypes)))
+    archetypes, B, n_used = coordinate_descent(
+        problem.points, problem.hull_scale, loss.AtA, loss.AtX, members, old.B
+    )
+    return Iterate(
+        members[:n_used], B[:, :n_used].copy(), archetypes, (*old.losses, loss.loss(archetypes))
+    )
 
 
 def nearest_in_hull(
@@ -227,71 +238,31 @@ def nearest_in_hull(
     return best.restarted()
 
 
+def split_workers(workers: Workers, n_archetypes: int) -> tuple[Workers, Workers]:
+    """The workers across several descents, and those within each.
+
+    Threads take a descent each, unless one runs too long to wait for after Ctrl-C.
+    """
+    return (Workers(), workers) if n_archetypes > SLOW_COUNT else (workers, Workers())
+
+
 def block_rows(n_archetypes: int) -> int:
     """Cells per task that finds their weights."""
     return BLOCK_ROWS * min(n_archetypes, SLOW_COUNT) ** 2 // n_archetypes**2
 
 
-def extreme_points(
-    points: np.ndarray, excluded: np.ndarray, directions: np.ndarray, count: int
-) -> np.ndarray:
-    """The rows, not `excluded`, that are among the `count` furthest along any of `directions`."""
-    return _top_columns(directions @ points.T, excluded, count)
-
-
 @kernel
-def _top_columns(scores: np.ndarray, excluded: np.ndarray, count: int) -> np.ndarray:
-    """The columns that are among the `count` highest in any row of `scores` (k, n), each once."""
-    top = np.empty(count)
-    columns = np.empty(count, np.int64)
-    found = np.empty(len(scores) * count, np.int64)
-    n_found = 0
-    for k in range(len(scores)):
-        size = 0
-        least = -np.inf
-        for column in range(len(excluded)):
-            if scores[k, column] > least and not excluded[column]:
-                size = min(size + 1, count)
-                rank = size - 1  # insertion sort
-                while rank > 0 and scores[k, column] > top[rank - 1]:
-                    top[rank] = top[rank - 1]
-                    columns[rank] = columns[rank - 1]
-                    rank -= 1
-                top[rank] = scores[k, column]
-                columns[rank] = column
-                if size == count:
-                    least = top[size - 1]
-        for rank in range(size):
-            found[n_found] = columns[rank]
-            first = 0
-            while found[first] != columns[rank]:
-                first += 1
-            n_found += first == n_found
-    return found[:n_found]
-
-
-@kernel
-def _coordinate_descent(gram: np.ndarray, AtA: np.ndarray, AtXV: np.ndarray, B: np.ndarray) -> None:
-    """Update `B` (k, m) in place, for vertices V with `gram = V V'` and `AtXV = A'X V'` (k, m).
-
-    With the others fixed, archetype k's best place is `(A'X[k] - sum A'A[k, j] z_j) / A'A[k, k]`
-    over j other than k, projected onto the hull of the vertices.
-    """
-    count, size = B.shape
-    linear = np.empty((count, size))
-    row = np.empty(1, np.int64)
-    for turn in range(_CYCLES * count):
-        k = turn % count
-        if AtA[k, k] == 0:  # no cell uses it
-            continue
-        for i in range(size):
-            linear[k, i] = AtXV[k, i] / AtA[k, k]
-        for vertex in range(size):
-            overlap = 0.0
-            for j in range(count):
-                overlap += AtA[k, j] * B[j, vertex] if j != k else 0.0
-            if overlap:
-                for i in range(size):
-                    linear[k, i] -= overlap / AtA[k, k] * gram[vertex, i]
-        row[0] = k
-        active_set(gram, linear, B, row)
+def _weighted_sums(
+    points: np.ndarray, norms: np.ndarray, mass: np.ndarray, A: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """`A'A`, `A'X` and the sum of `norms` (n,), with each of `points` (n, d) `mass` times."""
+    n_points, count = A.shape
+    weighted = np.empty((count, n_points))
+    sum_squares = 0.0
+    for i in range(n_points):
+        sum_squares += mass[i] * norms[i]
+        for k in range(count):
+            weighted[k, i] = mass[i] * A[i, k]
+    AtA = np.dot(weighted, A, np.empty((count, count)))
+    AtX = np.dot(weighted, points, np.empty((count, points.shape[1])))
+    return AtA, AtX, sum_squares

@@ -142,7 +142,7 @@ class ArchetypalAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             check_count(options.n_archetypes, data, summary)
             best = search(data, summary, options, rng)
             weights, residuals = data.project(best.archetypes)
-        if not best.converged:
+        if not best.iterate.converged:
             message = f"The archetypes were still moving after max_iter={self.max_iter} steps."
             warnings.warn(f"{message} Raise it.", ConvergenceWarning, stacklevel=2)
 
@@ -150,9 +150,10 @@ class ArchetypalAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         order = np.argsort(-(mass @ weights), kind="stable")
         for rows in row_blocks(len(weights), BLOCK_ROWS):
             weights[rows] = weights[rows].take(order, axis=1)
-        B = sparse.coo_array(best.B[order])
+        B = sparse.coo_array(best.iterate.B[order])
         entries = B.data, (B.row, best.members[B.col])
-        robust = best.robust.rescaled(residuals, mass, best.radius) if best.robust else None
+        loss = best.problem.robust
+        robust = loss.rescaled(residuals, mass, best.problem.radius) if loss else None
 
         self.archetypes_ = best.archetypes[order]
         self.alpha_ = best.alpha[order]
@@ -165,9 +166,9 @@ class ArchetypalAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         self.robust_weights_ = robust.weights(residuals) if robust else np.ones(len(values))
         self.rss_ = float(mass @ residuals**2)
         self.variance_explained_ = summary.variance_explained(self.rss_)
-        self.losses_ = np.maximum(best.losses, 0)
-        self.n_iter_ = len(best.losses)
-        self.converged_ = best.converged
+        self.losses_ = np.maximum(best.iterate.losses, 0)
+        self.n_iter_ = len(best.iterate.losses)
+        self.converged_ = best.iterate.converged
         self._n_features_out = len(order)
         return self
 

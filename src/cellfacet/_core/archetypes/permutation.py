@@ -16,10 +16,8 @@ from scipy.spatial import ConvexHull
 
 from cellfacet._core.parallel.workers import Workers
 
-from .coreset import Dataset
-from .search import Options, refit
-from .simplex_qp import HullProjector
-from .starts import ROUGH
+from .descent import MAX_ITER, ROUGH, Problem, descend
+from .starts import plus_plus
 
 _TEST_CELLS = 1000  # a simplex of 8 corners stands out clearly among this many
 _HULL_DIMS = 7  # the most for one hull; each more takes ten times as long
@@ -55,15 +53,15 @@ def simplex_test(
     dims = min(count - 1, np.sum(singular_values > _ABSENT * singular_values[0]))
     if dims < 2:  # a line is the same after a shuffle
         return SimplexTest(t_ratio=np.nan, t_ratio_pval=np.nan, pval=1.0)
-    scores = axes[:, :dims]
+    scores = np.ascontiguousarray(axes[:, :dims])
     scales = singular_values[:dims] / singular_values[0]
-    options = Options(n_archetypes=count, n_init=1, tolerance=ROUGH)
     has_volume = dims == count - 1 and scramble is shuffled
 
     def fit(cells: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        archetypes = refit(Dataset(cells, Workers()), options, rng)
-        _, residuals = HullProjector(archetypes).project(cells)
-        return archetypes, residuals @ residuals
+        n = len(cells)
+        problem = Problem(np.arange(n), cells, np.ones(n), np.zeros(n, bool), radius=n**-0.5)
+        end = descend(problem, plus_plus(problem, count, rng), ROUGH, MAX_ITER, Workers())
+        return end.archetypes, end.loss
 
     def statistics(cells: np.ndarray, archetypes: np.ndarray, rss: float, limit: int) -> np.ndarray:
         """The t-ratio, in up to `limit` dimensions, and the negative RSS. Higher is better."""

@@ -5,15 +5,30 @@ plain fit. The relaxed fit, the robust fit and the fit to a user's coreset each 
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
+from cellfacet._core.parallel.workers import Workers
+
 from .coreset import Dataset, Summary
-from .descent import MOST_HULL_STEPS, Iterate, Problem, a_step, descend, nearest_in_hull
+from .descent import (
+    MAX_ITER,
+    MOST_HULL_STEPS,
+    ROUGH,
+    START_HULL_STEPS,
+    Iterate,
+    Problem,
+    a_step,
+    descend,
+    nearest_in_hull,
+    split_workers,
+)
 from .refine import refine
 from .robust import JOIN, LEAVE, RobustLoss, isolated, residual_scale
 from .simplex_qp import HullProjector, squared_norms
-from .starts import ROUGH, lowest_minima
+from .starts import lowest_minima
 
 # The sizes of the two coresets.
 _SMALL_CORESET = 2000
@@ -44,21 +59,47 @@ class Options:
     init: str | np.ndarray = "auto"
     n_init: int | None = None
     tolerance: float = 1e-6
-    max_iter: int = 1000
+    max_iter: int = MAX_ITER
 
 
 @dataclass(frozen=True, kw_only=True)
 class Solution:
-    """`archetypes = mean + alpha * (B @ cells[members] - mean)`, and how the search ended."""
+    """Where a search ended. `problem` and `iterate` are measured from `centre`.
 
-    archetypes: np.ndarray
-    members: np.ndarray
-    B: np.ndarray
+    `archetypes = mean + alpha * (iterate.B @ cells[members] - mean)`.
+    """
+
+    problem: Problem
+    iterate: Iterate
+    centre: np.ndarray
     alpha: np.ndarray
-    losses: tuple[float, ...]
-    converged: bool
-    robust: RobustLoss | None
-    radius: float
+
+    @property
+    def archetypes(self) -> np.ndarray:
+        return self.iterate.archetypes + self.centre
+
+    @property
+    def members(self) -> np.ndarray:
+        return self.problem.rows[self.iterate.members]
+
+    def resampled(self, times: np.ndarray) -> np.ndarray:
+        """The archetypes after a rough descent from here, with each cell counted `times` times.
+
+        A cell that counts 0 times is no part of them. The centre and any robust scale stay.
+        """
+        whole = self.problem
+        (kept,) = times[whole.rows].nonzero()
+        rows = whole.rows[kept]
+        problem = replace(
+            whole,
+            rows=rows,
+            points=whole.points.take(kept, axis=0),
+            mass=whole.mass[kept] * times[rows],
+            excluded=whole.excluded[kept],
+        )
+        start = nearest_in_hull(problem, self.iterate.archetypes, START_HULL_STEPS)
+        start = replace(start, weights=self.iterate.initial_weights(whole).take(kept, axis=0))
+        return descend(problem, start, ROUGH, MAX_ITER, Workers()).archetypes + self.centre
 
 
 def search(data: Dataset, summary: Summary, options: Options, rng: np.random.Generator) -> Solution:
@@ -74,21 +115,7 @@ def search(data: Dataset, summary: Summary, options: Options, rng: np.random.Gen
     alpha = np.ones(options.n_archetypes)
     if options.delta:
         best, alpha = run.scale_factors(problem, best)
-    return Solution(
-        archetypes=best.archetypes + centre,
-        members=problem.rows[best.members],
-        B=best.B,
-        alpha=alpha,
-        losses=best.losses,
-        converged=best.converged,
-        robust=problem.robust,
-        radius=problem.radius,
-    )
-
-
-def refit(data: Dataset, options: Options, rng: np.random.Generator) -> np.ndarray:
-    """Only the archetypes, of cells that need no checks."""
-    return search(data, data.summarise(rng, bool(options.robust)), options, rng).archetypes
+    return Solution(problem=problem, iterate=best, centre=centre, alpha=alpha)
 
 
 @dataclass(frozen=True)
@@ -143,19 +170,19 @@ class _Search:
 
     def best_of(self, problem: Problem, minima: list[Iterate]) -> Iterate:
         """Descend from each of the small coreset's minima on this problem, and keep the lowest."""
-        workers = self.data.workers
-        tolerance = max(_FINALIST_TOLERANCE, self.options.tolerance)
-        best = minima[0].restarted()
-        for start in minima:
+        options = self.options
+        tolerance = max(_FINALIST_TOLERANCE, options.tolerance)
+
+        def finish(workers: Workers, rival: float, start: Iterate) -> Iterate:
             # From the plain archetypes, a relaxed simplex grows no further than the cells ask.
-            if self.options.delta:
+            if options.delta:
                 start = nearest_in_hull(problem, start.archetypes)
-            end = descend(
-                problem, start.restarted(), tolerance, self.options.max_iter, workers, best.loss
-            )
-            if end.loss < best.loss:
-                best = end
-        return best
+            return descend(problem, start.restarted(), tolerance, options.max_iter, workers, rival)
+
+        first = finish(self.data.workers, np.inf, minima[0])
+        across, within = split_workers(self.data.workers, options.n_archetypes)
+        others = across.map(partial(finish, within, first.loss), minima[1:])
+        return min([first, *others], key=attrgetter("loss"))
 
     def converge(self, problem: Problem, start: Iterate) -> tuple[Problem, Iterate]:
         """Descend to the full tolerance on all cells."""

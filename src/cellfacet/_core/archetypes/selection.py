@@ -14,15 +14,15 @@ from scipy.spatial.distance import cdist
 
 from cellfacet._core.parallel.workers import Workers
 
-from .coreset import Dataset
+from .coreset import Dataset, Summary
+from .descent import ROUGH
 from .distinctness import Expression, nearest_cells
 from .estimator import ArchetypalAnalysis, check_count, checked_options
 from .permutation import last_shuffled, mirrored, shuffled, simplex_test
 from .robust import isolated
-from .search import Options, refit
+from .search import Options, Solution, search
 from .shape import Layout, fill, interior, shape
 from .simplex_qp import HullProjector, squared_norms
-from .starts import ROUGH
 from .verdict import Row, count_states, decide, failed_test
 
 _FOLDS = 5
@@ -148,6 +148,11 @@ class _Cells:
         return squared_norms(self.points - self.points.mean(axis=0)).sum()
 
     @cached_property
+    def summary(self) -> Summary:
+        data = Dataset(self.points, Workers())
+        return data.summarise(np.random.default_rng(self.seed), bool(self.options.robust))
+
+    @cached_property
     def n_distinct(self) -> int:
         return len(np.unique(self.points, axis=0))
 
@@ -160,17 +165,17 @@ class _Fit:
         self.count = count
         self.options = replace(cells.options, n_archetypes=min(count, cells.n_distinct))
 
-        def descend(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-            archetypes = refit(Dataset(cells.points, Workers()), self.options, rng)
-            return archetypes, HullProjector(archetypes).project(cells.points)[1] ** 2
+        def descend(rng: np.random.Generator) -> tuple[Solution, np.ndarray]:
+            found = search(Dataset(cells.points, Workers()), cells.summary, self.options, rng)
+            return found, HullProjector(found.archetypes).project(cells.points)[1] ** 2
 
-        minima, losses = zip(*cells.workers.map(descend, self._rng(0).spawn(_STARTS)), strict=True)
-        self.minima = np.array(minima)  # (starts, k, d)
+        starts = cells.workers.map(descend, self._rng(0).spawn(_STARTS))
+        self.minima, losses = zip(*starts, strict=True)
         self.losses = np.array(losses)  # (starts, n): each cell's squared residual
-        best = self.minima[self.losses.sum(axis=1).argmin()]
-        weights, self.residuals = HullProjector(best).project(cells.points)
+        self.best = self.minima[self.losses.sum(axis=1).argmin()]
+        weights, self.residuals = HullProjector(self.best.archetypes).project(cells.points)
         order = np.argsort(-weights.sum(axis=0), kind="stable")
-        self.archetypes = best[order]
+        self.archetypes = self.best.archetypes[order]
         self.weights = weights[:, order]
 
     @cached_property
@@ -178,11 +183,9 @@ class _Fit:
         """The variance explained in each fold by a refit to the other folds."""
         points = self.cells.points
         folds = np.arange(len(points)) % _FOLDS
-        rngs = self._rng(1).spawn(_FOLDS)
-        options = replace(self.options, init=self.archetypes)
 
         def rss(fold: int) -> float:
-            found = refit(Dataset(points[folds != fold], Workers()), options, rngs[fold])
+            found = self.best.resampled(folds != fold)
             _, residuals = HullProjector(found).project(points[folds == fold])
             return residuals @ residuals
 
@@ -207,14 +210,12 @@ class _Fit:
         Each starts from the minimum that suits its cells best. From the same one every time they
         would look steady, however near the other minima are.
         """
-        points = self.cells.points
-        n = len(points)
+        n = len(self.cells.points)
 
         def resampled(rng: np.random.Generator) -> np.ndarray:
             times = np.bincount(rng.integers(n, size=n), minlength=n).astype(float)
             start = self.minima[(self.losses @ times).argmin()]
-            data = Dataset(points[times > 0], Workers(), times[times > 0])
-            found = refit(data, replace(self.options, init=start), rng)
+            found = start.resampled(times)
             return found[linear_sum_assignment(cdist(self.archetypes, found, "sqeuclidean"))[1]]
 
         refits = np.array(list(self.cells.workers.map(resampled, self._rng(2).spawn(n_bootstrap))))

@@ -25,7 +25,8 @@ _TINY = 1e-100  # stands in for 0 in a division
 
 # Block pivoting.
 _MOST_PIVOTED = 12  # vertices; with more, solving for only the few in use is faster
-_LANES = 128  # points per solve: enough to fill the vector unit, few enough for the first cache
+_FEWEST_PIVOTED = 3500  # points; fewer would never win back the second that it takes to compile
+_LANES = 128  # points per solve: enough to fill the vector unit, few enough to stay in cache
 _PIVOT_ROUNDS = 8  # pivoting can cycle, and nearly all points are done by then
 _SUM_ERROR = 1e-9  # weights that miss a sum of 1 by more have cancelled, as for a very far point
 
@@ -88,7 +89,7 @@ def solve(gram: np.ndarray, linear: np.ndarray, weights: np.ndarray) -> None:
     """
     count = len(gram)
     rows: np.ndarray = np.arange(len(linear))
-    if count <= _MOST_PIVOTED:
+    if count <= _MOST_PIVOTED and len(rows) >= _FEWEST_PIVOTED:
         # The KKT matrix. A constant in `gram` moves no weights that sum to 1, and makes it regular.
         kkt = np.ones((count + 1, count + 1))
         kkt[:count, :count] = gram + median_high(gram.diagonal().tolist())

@@ -1,13 +1,14 @@
 """Find the lowest of the loss's many local minima.
 
 On real data as few as one fresh start in twenty reaches it, but the other minima share most of its
-archetypes. So after a few starts, the search moves one or two archetypes of a low minimum to cells
+archetypes. So after a few starts, the search moves a few archetypes of a low minimum to cells
 that it fits badly, and descends again. This is iterated local search with the moves of random swap
 clustering (Franti 2018).
 """
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -16,28 +17,34 @@ from scipy.spatial.distance import cdist
 
 from cellfacet._core.parallel.workers import Workers
 
-from .descent import SLOW_COUNT, Iterate, Problem, descend, nearest_in_hull
-from .simplex_qp import residual_norms, squared_norms, update_weights
-
-# A descent to this tolerance is enough to rank the minima.
-ROUGH = 2e-4
-# Given archetypes are only a start, so they need only come near to the cells' hull.
-_HULL_STEPS = 3
+from .descent import (
+    ROUGH,
+    START_HULL_STEPS,
+    Iterate,
+    Problem,
+    descend,
+    nearest_in_hull,
+    split_workers,
+)
+from .line_search import improve_weights
+from .simplex_qp import residual_norms, squared_norms
 
 # How many descents.
-_ROUND = 4  # at once, whatever the threads, so that those do not affect which are tried
-_PATIENCE = 2.4  # swaps per archetype that may fail in a row
-_MOST_DESCENTS = 80
+_STARTS = 4
+_ROUND = 8  # swaps at once, whatever the threads, so that those do not affect which are tried
+_PATIENCE = 0.48  # swaps that may fail in a row, times the squared count
+_MOST_DESCENTS = 120
 _MANY_ARCHETYPES = 10  # above this, the most descents fall as each one's cost rises
 
 # The swaps.
 _FATIGUE = 0.03  # a minimum counts as this much higher after a swap per archetype
-_DRAWS = 4  # cells from which an archetype's new place is chosen
+_MOST_MOVED = 3  # archetypes at once
+_DRAWN_CELLS = 300  # among which their new places are drawn by squared residual
 
 # Which minima to return.
 _SAME_PLACE = 0.1  # in one minimum, no archetype differs by this fraction of its norm
 _CONTENDER = 0.05  # a coreset can misrank minima whose losses are this close
-_MOST_MINIMA = 8
+_MOST_MINIMA = 16
 
 
 @dataclass
@@ -60,15 +67,13 @@ def lowest_minima(
     workers: Workers,
 ) -> list[Iterate]:
     """The few lowest distinct minima, best first: of `n_init` starts, or of starts and swaps."""
-    n_starts = n_init or (_ROUND if isinstance(init, str) else 1)
+    n_starts = n_init or (_STARTS if isinstance(init, str) else 1)
     n_descents = n_starts
     if n_init is None and isinstance(init, str):
         affordable = _MOST_DESCENTS * _MANY_ARCHETYPES**2 // count**2
-        n_descents = min(max(affordable, 3 * _ROUND), _MOST_DESCENTS)
+        n_descents = min(max(affordable, _STARTS + _ROUND), _MOST_DESCENTS)
     seeds = rng.integers(2**63, size=n_descents)
-    # Threads take a descent each, unless one runs too long to wait for after Ctrl-C.
-    across = Workers() if count > SLOW_COUNT else workers
-    within = workers if count > SLOW_COUNT else Workers()
+    across, within = split_workers(workers, count)
 
     def attempt(rival: float, task: tuple[int, _Minimum | None]) -> Iterate:
         number, parent = task
@@ -76,9 +81,9 @@ def lowest_minima(
         if parent:
             start = _swap(problem, parent.iterate, parent.n_swaps, draws)
         elif not isinstance(init, str) and number == 0:
-            start = nearest_in_hull(problem, init, _HULL_STEPS)
+            start = nearest_in_hull(problem, init, START_HULL_STEPS)
         else:
-            mixed = furthest_sum if number == 1 else plus_plus
+            mixed = furthest_sum if number in (1, 3) else plus_plus
             method = STARTS.get(init, mixed) if isinstance(init, str) else mixed
             start = method(problem, count, draws)
         return descend(problem, start, ROUGH, max_iter, within, rival)
@@ -87,8 +92,8 @@ def lowest_minima(
     lowest = np.inf
     n_failures = 0
     patience = np.inf
-    for first in range(0, n_descents, _ROUND):
-        numbers = range(first, min(first + _ROUND, n_descents))
+    for first, stop in pairwise([0, *range(_STARTS, n_descents, _ROUND), n_descents]):
+        numbers = range(first, stop)
         tasks = [
             (number, _next_parent(minima) if number >= n_starts else None) for number in numbers
         ]
@@ -96,12 +101,14 @@ def lowest_minima(
             _record(minima, end)
         gain = lowest - minima[0].iterate.loss
         lowest = minima[0].iterate.loss
-        n_failures = 0 if gain > 2 * ROUGH * problem.loss_scale(lowest) else n_failures + _ROUND
+        n_failures += len(tasks)
+        if gain > 2 * ROUGH * problem.loss_scale(lowest):
+            n_failures = 0
         if first < n_starts:  # starts that all agree need only be confirmed
-            patience = _ROUND if len(minima) == 1 else _PATIENCE * count
+            patience = 1 if len(minima) == 1 else _PATIENCE * count**2
         elif n_failures >= patience:
             break
-    best, *others = [minimum.iterate for minimum in minima[:_MOST_MINIMA]]
+    best, *others = [minimum.iterate for minimum in minima]
     return [best, *(other for other in others if other.loss < lowest * (1 + _CONTENDER))]
 
 
@@ -114,37 +121,31 @@ def _next_parent(minima: list[_Minimum]) -> _Minimum:
 
 def _record(minima: list[_Minimum], end: Iterate) -> None:
     """Add a descent's end to the distinct minima, which stay sorted by loss."""
-    radii = _SAME_PLACE * np.sqrt(squared_norms(end.archetypes))
-    for known in minima:
-        if (cdist(end.archetypes, known.iterate.archetypes).min(axis=1) <= radii).all():
-            known.iterate = min(known.iterate, end, key=attrgetter("loss"))
-            break
+    count, n_dims = end.archetypes.shape
+    known = np.reshape([minimum.iterate.archetypes for minimum in minima], (-1, n_dims))
+    distances = cdist(known, end.archetypes).reshape(len(minima), count, count).min(axis=1)
+    is_same = (distances <= _SAME_PLACE * np.sqrt(squared_norms(end.archetypes))).all(axis=1)
+    if is_same.any():
+        same = minima[is_same.argmax()]
+        same.iterate = min(same.iterate, end, key=attrgetter("loss"))
     else:
         minima.append(_Minimum(end))
     minima.sort(key=attrgetter("iterate.loss"))
+    del minima[_MOST_MINIMA:]
 
 
 def _swap(problem: Problem, parent: Iterate, turn: int, rng: np.random.Generator) -> Iterate:
-    """Move the archetype whose `turn` it is to a badly fitted cell, and perhaps a second."""
+    """Move the archetype whose `turn` it is to a badly fitted cell, and perhaps a few others."""
     count = len(parent.archetypes)
+    moved = [turn % count, *rng.integers(count, size=rng.integers(_MOST_MOVED))]
     weights = parent.initial_weights(problem)
-    mixtures = weights @ parent.archetypes
-    residuals = problem.points - mixtures
-    odds = problem.mass * squared_norms(residuals)
-    moved = [turn % count, int(rng.integers(count))][: rng.integers(1, 3)]
-    drawn = _draw(odds if odds.any() else problem.mass, rng, len(moved) * _DRAWS)
-
-    # Of each few drawn cells take the one that gains most, if every mixture may move toward it.
-    cells = problem.points[drawn]
-    slopes = cells @ residuals.T - np.einsum("ij,ij->i", mixtures, residuals)
-    squares = cdist(cells, mixtures, "sqeuclidean")
-    steps = np.divide(slopes, squares, out=np.zeros_like(slopes), where=squares > 0).clip(0, 1)
-    gains = (steps * (2 * slopes - steps * squares)) @ problem.mass
-    chosen = drawn.reshape(-1, _DRAWS)[range(len(moved)), gains.reshape(-1, _DRAWS).argmax(axis=1)]
+    cells = _draw(problem.mass, rng, _DRAWN_CELLS)
+    odds = residual_norms(problem.points[cells], weights[cells], parent.archetypes) ** 2
+    chosen = cells[_draw(odds, rng, len(moved))]
 
     members = np.append(parent.members, chosen)
-    B = np.pad(parent.B, [(0, 0), (0, len(moved))])
-    B[moved] = np.eye(len(members))[-len(moved) :]
+    B = np.hstack([parent.B, np.zeros((count, len(moved)))])
+    B[moved] = np.eye(len(moved), len(members), len(parent.members))
     return Iterate(members, B, problem.hull_scale * B @ problem.points[members], weights=weights)
 
 
@@ -168,7 +169,7 @@ def plus_plus(problem: Problem, count: int, rng: np.random.Generator) -> Iterate
     weights: np.ndarray = np.zeros((len(points), 0))
     while len(chosen) < count:
         weights = np.column_stack([weights, np.zeros(len(points))])
-        update_weights(points, points[chosen], weights)
+        improve_weights(points, points[chosen], weights)
         odds = problem.mass * residual_norms(points, weights, points[chosen]) ** 2
         chosen.append(_draw(odds if odds.any() else problem.mass, rng))
     return Iterate.at_points(problem, chosen)
