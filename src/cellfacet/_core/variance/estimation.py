@@ -110,12 +110,14 @@ def variance_curves(
     folds[queries] = rng.permutation(len(queries)) % n_folds
     sum_by_fold = csr_array((weights[queries], (folds[queries], np.arange(len(queries)))))
 
-    samples = np.zeros((len(lengths), len(space) if sample_variance else 0, variables.n_columns))
+    # Maps read one bandwidth and variable at a time, so the cells are adjacent in memory.
+    shape = (len(space) if sample_variance else 0, len(lengths), variables.n_columns)
+    samples = np.zeros(shape, order="F")
 
     def summarise(columns: slice, block: KernelSums) -> tuple[slice, np.ndarray]:
         if sample_variance:
-            published = block.cell_errors()[0, ..., : columns.stop - columns.start] / len(space)
-            samples[block.bandwidth_slice, block.cells, columns] += published.swapaxes(0, 1)
+            part = samples[None, :, block.bandwidth_slice, columns]
+            block.add_errors(block.cells, weights[block.cells], part)
         return block.bandwidth_slice, block.errors(folds[block.cells], weights[block.cells])
 
     errors = np.zeros((2, n_folds, len(lengths), variables.n_columns))
@@ -141,7 +143,7 @@ def variance_curves(
         fold_errors=published[:, 1:],
         fold_held_out_errors=held_out[:, 1:],
         fold_variance=fold_variance,
-        sample_variance=samples[1:].swapaxes(0, 1) if sample_variance else None,
+        sample_variance=samples[:, 1:] if sample_variance else None,
     )
 
 

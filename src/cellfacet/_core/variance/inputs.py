@@ -13,6 +13,7 @@ import pandas as pd
 
 from cellfacet._core import checks
 from cellfacet._core.moments import Moments
+from cellfacet._core.parallel.jit import aligned_empty
 from cellfacet._core.parallel.matrices import dense
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
@@ -22,9 +23,11 @@ Scale = Literal["unit_box", "isotropic"] | None
 EXTREME = 1e100
 # Cells that tell an embedding's centre and spacing.
 _PILOT_CELLS = 1000
-# Entries that are converted at once (4 MiB), and the multiple that suits vector instructions.
+# Entries that are converted at once (4 MiB).
 _BLOCK_ENTRIES = 2**19
-_COLUMN_MULTIPLE = 4
+# Values in the widest vector register, and in the narrowest.
+VECTOR = 16
+SHORT_VECTOR = 4
 
 
 @dataclass(frozen=True)
@@ -200,11 +203,13 @@ class KeyValues:
         return replace(self, variables=self.variables.subset(used), labels=labels)
 
 
-def padded(values: np.ndarray, dtype: type) -> np.ndarray:
-    """Values as the back ends take them: followed by one or more columns of ones."""
-    n_columns = (values.shape[1] // _COLUMN_MULTIPLE + 1) * _COLUMN_MULTIPLE
-    result: np.ndarray = np.ones((len(values), n_columns), dtype)
-    result[:, : values.shape[1]] = values
+def padded(values: np.ndarray, dtype: type, vector: int = VECTOR) -> np.ndarray:
+    """Values as the back ends take them: with one or more columns of ones, up to whole vectors."""
+    n_columns = values.shape[1]
+    multiple = SHORT_VECTOR if n_columns < vector // 2 else vector
+    result = aligned_empty((len(values), (n_columns // multiple + 1) * multiple), dtype)
+    result[:, :n_columns] = values
+    result[:, n_columns:] = 1
     return result
 
 
@@ -222,7 +227,7 @@ def _map_rows(
     n_filled = 0
     for part in workers.over(partial(_on_used, function), block_rows, used, *tables):
         if result is None:
-            result = np.empty((used.sum(), *part.shape[1:]), part.dtype)
+            result = aligned_empty((used.sum(), *part.shape[1:]), part.dtype)
         result[n_filled : n_filled + len(part)] = part
         n_filled += len(part)
     return np.asarray(result)

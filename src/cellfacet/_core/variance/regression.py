@@ -19,7 +19,8 @@ from cellfacet._core.parallel.workers import Workers, row_blocks, threads
 from .copies import originals
 from .estimation import check_positive, check_same_order, standard_bandwidths, variance_curves
 from .inputs import KeyValues, Space, Variables
-from .kernel_sums import choose_backend, over_neighbours
+from .kernel_sums import DEFAULT_QUERIES, choose_backend, over_neighbours
+from .kernel_sums.tree import TREE_DIMS
 from .parts import over_parts, pilot_curves, split_into_parts
 
 _LEAVE_ONE_OUT = "leave_one_out"
@@ -152,8 +153,12 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):
         with threads(self.n_jobs, "Kernel regression") as workers:
             space = Space.of(self._points, None, workers)
             variables = Variables.of([self._values.reshape(len(space), -1)], workers)
-            backend = choose_backend(space, workers, rng, variables=variables)
-            curves = variance_curves(space, variables, backend, standard_bandwidths(space), rng)
+            # In few dimensions each bandwidth takes a pass, and the best is a broad minimum.
+            in_tree = space.n_dims <= TREE_DIMS
+            bandwidths = standard_bandwidths(space)[:: 2 if in_tree else 1]
+            max_cells = None if in_tree else DEFAULT_QUERIES
+            backend = choose_backend(space, workers, rng, variables=variables, max_cells=max_cells)
+            curves = variance_curves(space, variables, backend, bandwidths, rng)
         return float(curves.averaged().best_bandwidth[0])
 
 

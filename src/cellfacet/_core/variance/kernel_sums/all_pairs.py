@@ -8,10 +8,10 @@ from numpy.typing import DTypeLike
 from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
-from ..inputs import padded
+from ..inputs import SHORT_VECTOR, padded
 from .base import NEGLIGIBLE
 from .binning import ListBackend, Lists
-from .neighbours import product_terms, squared_distances, squared_norms, tile_rows
+from .neighbours import product_factors, product_terms, squared_distances, squared_norms, tile_rows
 
 # A tile of a regression, which stays in a core's own cache. In float32 it has so few cells that
 # BLAS multiplies them without first packing a copy.
@@ -28,6 +28,12 @@ _MAX_EXPONENT = 200
 _FLOAT32_OFFSET = 200
 _FLOAT32_FACTOR = 1e20
 _FLOAT32_WEIGHT = 1e-12
+# Its products give distances to 1e-4 if the squared distance to the nearest cell is above this
+# fraction of the query's squared norm. That is usual from so many dimensions, and for so many cells
+# it wins back the time to compile.
+_FLOAT32_NEAREST = 3e-3
+_FLOAT32_DIMS = 10
+_FLOAT32_CELLS = 7000
 
 # Powers of 2 are quicker than those of e.
 _LOG2_E = 1 / np.log(2)
@@ -35,6 +41,8 @@ _LOG2_E = 1 / np.log(2)
 
 class AllPairs(ListBackend):
     """Lists every cell for each query. By default all cells are queries."""
+
+    max_columns = 127
 
     def __init__(
         self,
@@ -50,18 +58,33 @@ class AllPairs(ListBackend):
         self._points = points
         self._queries = points if queries is None else queries
         self._terms = product_terms(points)
+        tries_float32 = n_cells > _FLOAT32_CELLS and points.shape[1] >= _FLOAT32_DIMS
+        self._float32_terms = self._terms.astype(np.float32) if tries_float32 else None
         self._tile_cells = np.tile(np.arange(n_cells, dtype=np.uint32), tile_rows(n_cells))
         self._unit_weights = np.ones(n_cells, np.float32)
 
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
         own = self._query_cells[block]
-        tile, nearest = squared_distances(self._points[own], self._terms, own)
+        return self._as_lists(*squared_distances(self._points[own], self._terms, own))
+
+    def _lists_to_sum(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
+        if self._float32_terms is None:
+            return self._lists(block)
+        own = self._query_cells[block]
+        factors = product_factors(self._points[own])
+        tile = factors.astype(np.float32) @ self._float32_terms.T
+        tile[np.arange(len(own)), own] = np.inf
+        nearest = tile.min(axis=1).astype(float)
+        is_resolved = nearest > _FLOAT32_NEAREST * factors[:, -1] + 1 / _FLOAT32_FACTOR
+        return self._as_lists(tile, nearest) if is_resolved.all() else self._lists(block)
+
+    def _as_lists(self, tile: np.ndarray, nearest: np.ndarray) -> tuple[np.ndarray, list[Lists]]:
         starts = np.arange(len(tile) + 1) * tile.shape[1]
         return nearest, [Lists(starts, self._tile_cells, tile.ravel(), self._unit_weights)]
 
     def _means(self, values: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
         products = GaussianProducts(self._points, self._queries, bandwidths)
-        columns = padded(values, self.dtype)
+        columns = padded(values, self.dtype, SHORT_VECTOR)  # BLAS needs no more
         sums = np.zeros((len(self._queries), columns.shape[1]))
         if self.dtype == np.float32:
             products.fill_central_sums(columns, sums, self._workers)

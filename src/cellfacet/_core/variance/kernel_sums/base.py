@@ -42,7 +42,8 @@ class KernelSums:
     own_values: np.ndarray
     """(queries, columns)."""
     sums: np.ndarray
-    """(queries, bandwidths, columns). Zeros stand for sums that come in another block."""
+    """(queries, bandwidths, columns). A total weight of 0 marks sums that come in another block."""
+    is_shifted: bool = True
 
     def errors(self, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Weighted sums of squared errors by group of queries: (2, groups, bandwidths, columns).
@@ -50,13 +51,16 @@ class KernelSums:
         The first are with each cell in its own estimate, and the second with it left out.
         """
         errors = np.zeros((2, groups.max() + 1, *self.sums.shape[1:]))
-        shifts = self.squared_nearest[:, None] / self.bandwidths**2
-        others = (
-            self.sums[..., -1] * np.exp(-np.minimum(shifts, NEGLIGIBLE)) * (shifts < NEGLIGIBLE)
-        )
-        shrinkage = (others / (1 + others)) ** 2
-        _add_errors(self.sums, self.own_values, shrinkage, groups, weights, errors)
+        self.add_errors(groups, weights, errors)
         return errors
+
+    def add_errors(self, groups: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> None:
+        """Add to `errors`, which may be only the first kind, and only the first columns."""
+        others = self.sums[..., -1].astype(float)
+        if self.is_shifted:
+            shifts = self.squared_nearest[:, None] / self.bandwidths**2
+            others *= np.exp(-np.minimum(shifts, NEGLIGIBLE)) * (shifts < NEGLIGIBLE)
+        _add_errors(self.sums, self.own_values, others, groups, weights, errors)
 
     def cell_errors(self) -> np.ndarray:
         """`errors` with each query as a group of its own."""
@@ -113,21 +117,21 @@ class Backend(ABC):
 def _add_errors(
     sums: np.ndarray,
     own_values: np.ndarray,
-    shrinkage: np.ndarray,
+    others: np.ndarray,
     groups: np.ndarray,
     weights: np.ndarray,
     errors: np.ndarray,
 ) -> None:
-    """Add to `KernelSums.errors`. `shrinkage` (queries, bandwidths) is `(W / (1 + W))^2`."""
+    """`KernelSums.add_errors`. `others` (queries, bandwidths) is the unshifted weight W."""
     for i in range(sums.shape[0]):
-        group = groups[i]
-        weight = weights[i]
+        group = np.uint64(groups[i])
         for b in range(sums.shape[1]):
             total = sums[i, b, -1]
             if total == 0:
                 continue
-            factor = shrinkage[i, b]
-            for column in range(sums.shape[2]):
-                error = weight * (own_values[i, column] - sums[i, b, column] / total) ** 2
-                errors[0, group, b, column] += factor * error
-                errors[1, group, b, column] += error
+            factor = weights[i] * (others[i, b] / (1 + others[i, b])) ** 2
+            for kind in range(len(errors)):
+                for column in range(errors.shape[3]):
+                    residual = own_values[i, column] - sums[i, b, column] / total
+                    errors[kind, group, b, column] += factor * residual * residual
+                factor = weights[i]

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.jit import aligned_empty, kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
+from ..inputs import VECTOR
 from .base import MARGIN, NEGLIGIBLE, Backend, KernelSums, RangeSummariser, Summary
 
 # The first bin, as a fraction of the least squared bandwidth. It takes all that is nearer.
@@ -57,6 +58,10 @@ class ListBackend(Backend):
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
         """A block of queries' `squared_nearest`, and lists that together stand for all cells."""
 
+    def _lists_to_sum(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
+        """`_lists`, whose distances need be no more accurate than the bins."""
+        return self._lists(block)
+
     @cached_property
     def squared_nearest(self) -> np.ndarray:
         found = self._workers.map(lambda block: self._lists(block)[0], self._blocks)
@@ -68,8 +73,8 @@ class ListBackend(Backend):
         add = self._adder(values, bandwidths)
 
         def task(block: slice) -> Summary:
-            nearest, found = self._lists(block)
-            sums = np.zeros((len(nearest), len(bandwidths), values.shape[1]))
+            nearest, found = self._lists_to_sum(block)
+            sums = np.zeros((len(nearest), len(bandwidths), values.shape[1]), self.dtype)
             for lists in found:
                 add(lists, nearest, sums)
             cells = self._query_cells[block]
@@ -104,9 +109,15 @@ class ListBackend(Backend):
         bias = (np.gradient(bins)[:, None] / bins[:, None] * exponents) ** 2 / 12
         kernels = np.where(exponents < NEGLIGIBLE, np.exp(-exponents) / (1 + bias), 0)
         kernels = kernels.astype(np.float32)
-        return lambda lists, nearest, sums: _add_binned(
-            lists, nearest, values, first, self._zero_bits, kernels, sums
-        )
+
+        def add(lists: Lists, squared_nearest: np.ndarray, sums: np.ndarray) -> None:
+            room = aligned_empty((len(bins) + 1, values.shape[1]), np.float32)
+            room.fill(0)
+            _add_binned(
+                lists, squared_nearest, values.ravel(), first, self._zero_bits, kernels, room, sums
+            )
+
+        return add
 
 
 @kernel
@@ -117,19 +128,22 @@ def _add_binned(
     first_bin: int,
     zero_bits: int,
     kernels: np.ndarray,
+    binned: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Add the listed cells' `values` (cells, columns) to `sums` (queries, bandwidths, columns).
+    """Add the listed cells' `values` (cells x columns,) to `sums` (queries, bandwidths, columns).
 
     `kernels` (bins, bandwidths) are the weights at the bins, from the one whose leading bits are
     `first_bin`. The last `zero_bits` of a squared distance are its place between two bins.
+    `binned` (bins + 1, columns) is zero, and room to work in.
     """
     starts, cells, squared_distances, weights = lists
-    n_columns = values.shape[1]
+    n_columns = np.uint64(sums.shape[2])  # unsigned indices need no check for wrapping around
     beyond = len(kernels) - 1  # this bin and the next take what no kernel reaches
-    binned = np.zeros((beyond + 2) * n_columns, np.float32)
-    filled_values = np.empty((beyond, n_columns), np.float32)
-    filled_kernels = np.empty((beyond, kernels.shape[1]), np.float32)
+    flat = binned.ravel()
+    filled_values = np.empty((beyond, sums.shape[2]), np.float32)
+    filled_kernels = np.empty((beyond, sums.shape[1]), np.float32)
+    product = np.empty((sums.shape[1], sums.shape[2]), np.float32)
     lower_bins = np.empty(len(weights), np.uint32)
     fractions = np.empty(len(weights), np.float32)
     for i in range(len(sums)):
@@ -137,32 +151,40 @@ def _add_binned(
         n_entries = np.uint64(starts[i + 1]) - start
         for entry in range(n_entries):  # on its own, this loop is vectorised
             shifted = np.float64(squared_distances[start + entry] - squared_nearest[i])
-            bits = max(int(shifted.view(np.int64)) - (first_bin << zero_bits), 0)
+            bits = max(np.int64(shifted.view(np.int64)) - (first_bin << zero_bits), 0)
             lower_bins[entry] = min(bits >> zero_bits, beyond)
             fractions[entry] = np.int32((bits >> zero_bits - 24) & 2**24 - 1) * np.float32(2**-24)
         for entry in range(n_entries):
             cell = cells[start + entry]
-            lower = lower_bins[entry]
+            source = cell * n_columns
+            lower = lower_bins[entry] * n_columns
             upper_weight = weights[cell] * fractions[entry]
             lower_weight = weights[cell] - upper_weight
+            if n_columns <= VECTOR:  # the same loop, which the compiler then makes a single step
+                for column in range(n_columns):
+                    value = values[source + column]
+                    flat[lower + column] += lower_weight * value
+                    flat[lower + n_columns + column] += upper_weight * value
+                continue
             for column in range(n_columns):
-                value = values[cell, column]
-                binned[np.uint64(lower * n_columns + column)] += lower_weight * value
-                binned[np.uint64((lower + 1) * n_columns + column)] += upper_weight * value
+                value = values[source + column]
+                flat[lower + column] += lower_weight * value
+                flat[lower + n_columns + column] += upper_weight * value
 
         n_filled = 0
         for each in range(beyond):
-            if binned[np.uint64((each + 1) * n_columns - 1)] > 0:  # the total weight
+            if binned[each, -1] > 0:  # the total weight
                 for column in range(n_columns):
-                    filled_values[n_filled, column] = binned[np.uint64(each * n_columns + column)]
-                    binned[np.uint64(each * n_columns + column)] = 0
+                    filled_values[n_filled, column] = binned[each, column]
+                    binned[each, column] = 0
                 for b in range(kernels.shape[1]):
                     filled_kernels[n_filled, b] = kernels[each, b]
                 n_filled += 1
-        product = np.dot(filled_kernels[:n_filled].T, filled_values[:n_filled])
-        for b in range(len(product)):
-            for column in range(n_columns):
-                sums[i, b, column] += product[b, column]
+        if n_filled:
+            np.dot(filled_kernels[:n_filled].T, filled_values[:n_filled], product)
+            for b in range(len(product)):
+                for column in range(n_columns):
+                    sums[i, b, column] += product[b, column]
 
 
 @kernel

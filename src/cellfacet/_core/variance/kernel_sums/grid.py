@@ -6,12 +6,14 @@ result back. The blur is narrowed by the splines' own width, so that the three s
 the kernel to within about 5e-4. `plan_grids` decides where a grid is quicker than direct sums.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import toeplitz
 
-from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.jit import aligned_empty, kernel
+from cellfacet._core.parallel.workers import row_blocks
 
 from .tree import Tree, bounding_box, search
 
@@ -27,6 +29,8 @@ _TAPS = 4
 # product blurs. The kernel reaches about as many more.
 _GRID_ENTRIES = 2**23
 _BLUR_ROWS = 32
+# Values that are spread at once (1 MiB).
+_SPREAD_ENTRIES = 2**18
 
 # The planner's costs in nanoseconds, of which only the ratios matter. The last four are per column.
 _PAIR_COST = 18.0
@@ -42,21 +46,21 @@ _MERGE_CANDIDATES = 16
 class Grid:
     """The unshifted sums, each cell's own weight included, anywhere in `box` (2, dimensions).
 
-    They come from those rows in `spans` (spans, 2) that lie inside the larger `outer_box`.
+    They come from these `rows` of the points, which lie inside the larger `outer_box`.
     """
 
     def __init__(
         self,
         points: np.ndarray,
         values: np.ndarray,
-        spans: np.ndarray,
+        rows: np.ndarray,
         box: np.ndarray,
         outer_box: np.ndarray,
         bandwidth: float,
     ) -> None:
         # Up to about a grid point per two cells, a finer grid costs nothing.
         volume = np.prod((outer_box[1] - outer_box[0]) / bandwidth + 1)
-        affordable = (np.diff(spans).sum() / 2 / volume) ** (1 / points.shape[1])
+        affordable = (len(rows) / 2 / volume) ** (1 / points.shape[1])
         resolution = np.clip(affordable, _MIN_RESOLUTION, _MAX_RESOLUTION)
         self._origin = box[0]
         self._density = resolution / bandwidth
@@ -64,8 +68,13 @@ class Grid:
         self._n_columns = values.shape[1]
 
         outer_shape = ((outer_box[1] - outer_box[0]) * self._density).astype(int) + _TAPS
-        grid = np.zeros(outer_shape.prod() * self._n_columns)
-        _spread(points, values, spans, outer_box, self._density, outer_shape, grid)
+        grid = aligned_empty((outer_shape.prod() * self._n_columns,), float)
+        grid.fill(0)
+        self._strip = aligned_empty((_TAPS * self._n_columns,), np.float32)
+        for block in row_blocks(len(rows), _SPREAD_ENTRIES // self._n_columns):
+            own = points.take(rows[block], axis=0)
+            stencils = _stencils(own, outer_box[0], self._density, outer_shape)
+            _spread(stencils, values.take(rows[block], axis=0), self._strip, grid)
         grid = grid.astype(np.float32)  # only the long sums needed float64
         for axis, shift in enumerate((box[0] - outer_box[0]) * self._density):
             grid = grid.reshape(self._shape[:axis].prod(), outer_shape[axis], -1)
@@ -74,8 +83,9 @@ class Grid:
 
     def read(self, points: np.ndarray) -> np.ndarray:
         """The sums (points, columns) at points inside the box."""
-        sums = np.zeros((len(points), self._n_columns))
-        _interpolate(points, self._origin, self._density, self._shape, self._grid, sums)
+        stencils = _stencils(points, self._origin, self._density, self._shape)
+        sums = aligned_empty((len(points), self._n_columns), np.float32)
+        _interpolate(stencils, self._grid, self._strip, sums)
         return sums
 
 
@@ -89,7 +99,7 @@ def _blurred(grid: np.ndarray, size: int, shift: float, resolution: float) -> np
     offsets = shift % 1 + np.arange(n_rows - 1 + margin, -n_rows - margin, -1)
     weights = _blur_weights(offsets, resolution)
     band = toeplitz(weights[n_rows - 1 :: -1], weights[n_rows - 1 :])
-    result = np.empty((len(grid), size, grid.shape[2]), np.float32)
+    result = aligned_empty((len(grid), size, grid.shape[2]), np.float32)
     for row in range(0, size, n_rows):
         first = int(shift) + row - margin
         block = band[: size - row, max(-first, 0) : grid.shape[1] - first]
@@ -111,99 +121,105 @@ def _blur_weights(offsets: np.ndarray, resolution: float) -> np.ndarray:
     return np.where(abs(offsets) < _BLUR_RADIUS * resolution, weights, 0).astype(np.float32)
 
 
+class _Stencils(NamedTuple):
+    """The grid points that some points' splines touch, as strips of four along the last axis."""
+
+    corners: np.ndarray
+    """(points,): the flat index of the first."""
+    taps: np.ndarray
+    """(dimensions, 4, points): the splines' weights."""
+    steps: np.ndarray
+    """(strips, dimensions): from a corner to the start of each strip."""
+    offsets: np.ndarray
+    """(strips,): those steps as flat indices."""
+
+
+def _stencils(
+    points: np.ndarray, origin: np.ndarray, density: float, shape: np.ndarray
+) -> _Stencils:
+    """`density` is grid points per unit of length."""
+    corners = np.zeros(len(points), np.int64)
+    taps = np.empty((len(shape), _TAPS, len(points)), np.float32)
+    _fill_splines(points, origin, density, shape, corners, taps)
+    steps = np.array([(*step, 0) for step in product(range(_TAPS), repeat=len(shape) - 1)])
+    return _Stencils(corners, taps, steps, np.ravel_multi_index(steps.T, shape))
+
+
 @kernel
-def _stencil(
-    point: np.ndarray,
+def _fill_splines(
+    points: np.ndarray,
     origin: np.ndarray,
     density: float,
     shape: np.ndarray,
-    starts: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[float, float, float, float]:
-    """Find the grid points that a point's splines touch, as strips of four along the last axis.
-
-    Fills `starts` and `weights` (strips,) with each strip's first flat index and its spline weight,
-    and returns the weights within a strip. `density` is grid points per unit of length.
-    """
-    starts[0] = 0
-    weights[0] = n_strips = 1
-    for axis in range(len(point)):
-        position = (point[axis] - origin[axis]) * density
-        first = min(int(position), shape[axis] - _TAPS)
-        t = position - first
-        u = 1 - t
-        taps = (u**3 / 6, 2 / 3 - t**2 + t**3 / 2, 2 / 3 - u**2 + u**3 / 2, t**3 / 6)
-        for strip in range(n_strips):
-            start = starts[strip] = starts[strip] * shape[axis] + first
-            weight = weights[strip]
-            if axis < len(point) - 1:
-                for tap in range(_TAPS):
-                    starts[tap * n_strips + strip] = start + tap
-                    weights[tap * n_strips + strip] = weight * taps[tap]
-        n_strips *= _TAPS
-    return taps
+    corners: np.ndarray,
+    taps: np.ndarray,
+) -> None:
+    """Fill those of `_Stencils` for `points` (points, dimensions). `corners` is zero on entry."""
+    for axis in range(len(shape)):
+        low = origin[axis]
+        size = shape[axis]
+        for row in range(len(points)):
+            position = (points[row, axis] - low) * density
+            first = min(np.int64(position), size - _TAPS)
+            corners[row] = corners[row] * size + first
+            t = position - first
+            u = 1 - t
+            taps[axis, 0, row] = u**3 / 6
+            taps[axis, 1, row] = 2 / 3 - t**2 + t**3 / 2
+            taps[axis, 2, row] = 2 / 3 - u**2 + u**3 / 2
+            taps[axis, 3, row] = t**3 / 6
 
 
 @kernel
-def _spread(
-    points: np.ndarray,
-    values: np.ndarray,
-    spans: np.ndarray,
-    box: np.ndarray,
-    density: float,
-    shape: np.ndarray,
-    grid: np.ndarray,
-) -> None:
-    """Add the values of the spans' rows inside the box to `grid`: (*shape, columns), flattened."""
-    n_columns = values.shape[1]
-    starts = np.empty(_TAPS ** (len(shape) - 1), np.int64)
-    weights = np.empty(len(starts))
-    strip = np.empty(_TAPS * n_columns)
-    origin = box[0]
-    for span in range(len(spans)):
-        for row in range(spans[span, 0], spans[span, 1]):
-            is_inside = True
-            for axis in range(len(shape)):
-                is_inside &= box[0, axis] <= points[row, axis] <= box[1, axis]
-            if not is_inside:
-                continue
-            taps = _stencil(points[row], origin, density, shape, starts, weights)
-            for column in range(n_columns):
-                for tap in range(_TAPS):
-                    strip[np.uint64(tap * n_columns + column)] = taps[tap] * values[row, column]
-            for s in range(len(starts)):
-                first = starts[s] * n_columns
-                weight = weights[s]
-                for entry in range(len(strip)):
-                    grid[np.uint64(first + entry)] += weight * strip[entry]
+def _spread(stencils: _Stencils, values: np.ndarray, strip: np.ndarray, grid: np.ndarray) -> None:
+    """Add `values` (points, columns) to `grid`, which is (*shape, columns) flattened.
+
+    `strip` (4 x columns,) is room to work in.
+    """
+    corners, taps, steps, offsets = stencils
+    n_columns = np.uint64(values.shape[1])  # unsigned indices need no check for wrapping around
+    for row in range(len(corners)):
+        a, b, c, d = taps[-1, 0, row], taps[-1, 1, row], taps[-1, 2, row], taps[-1, 3, row]
+        for column in range(n_columns):
+            value = values[row, column]
+            strip[column] = a * value
+            strip[column + n_columns] = b * value
+            strip[column + n_columns + n_columns] = c * value
+            strip[column + n_columns + n_columns + n_columns] = d * value
+        for s in range(len(offsets)):
+            first = np.uint64(corners[row] + offsets[s]) * n_columns
+            weight = np.float32(1)
+            for axis in range(len(taps) - 1):
+                weight *= taps[axis, steps[s, axis], row]
+            for entry in range(np.uint64(len(strip))):
+                grid[first + entry] += weight * strip[entry]
 
 
 @kernel
 def _interpolate(
-    points: np.ndarray,
-    origin: np.ndarray,
-    density: float,
-    shape: np.ndarray,
-    grid: np.ndarray,
-    sums: np.ndarray,
+    stencils: _Stencils, grid: np.ndarray, strip: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Add to `sums` (points, columns) the splines' values on `grid`: the transpose of `_spread`."""
-    n_columns = sums.shape[1]
-    starts = np.empty(_TAPS ** (len(shape) - 1), np.int64)
-    weights = np.empty(len(starts))
-    strip = np.empty(_TAPS * n_columns, np.float32)
-    for row in range(len(points)):
-        taps = _stencil(points[row], origin, density, shape, starts, weights)
+    """Fill `sums` (points, columns) with the values on `grid`: the transpose of `_spread`."""
+    corners, taps, steps, offsets = stencils
+    n_columns = np.uint64(sums.shape[1])
+    for row in range(len(corners)):
         for entry in range(len(strip)):
             strip[entry] = 0
-        for s in range(len(starts)):
-            first = starts[s] * n_columns
-            weight = np.float32(weights[s])
-            for entry in range(len(strip)):
-                strip[entry] += weight * grid[np.uint64(first + entry)]
+        for s in range(len(offsets)):
+            first = np.uint64(corners[row] + offsets[s]) * n_columns
+            weight = np.float32(1)
+            for axis in range(len(taps) - 1):
+                weight *= taps[axis, steps[s, axis], row]
+            for entry in range(np.uint64(len(strip))):
+                strip[entry] += weight * grid[first + entry]
+        a, b, c, d = taps[-1, 0, row], taps[-1, 1, row], taps[-1, 2, row], taps[-1, 3, row]
         for column in range(n_columns):
-            for tap in range(_TAPS):
-                sums[row, column] += taps[tap] * strip[np.uint64(tap * n_columns + column)]
+            sums[row, column] = (
+                a * strip[column]
+                + b * strip[column + n_columns]
+                + c * strip[column + n_columns + n_columns]
+                + d * strip[column + n_columns + n_columns + n_columns]
+            )
 
 
 class _Problem(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
-from ..inputs import padded
+from ..inputs import SHORT_VECTOR, padded
 from .all_pairs import TILE_QUERIES, GaussianProducts
 from .base import MARGIN, Backend, KernelSums, RangeSummariser, Summary
 from .grid import Grid, plan_grids
@@ -27,7 +27,7 @@ _DROPPED_WEIGHT = 1e-3
 _MIN_GRID_WEIGHT = 0.5
 
 # Memory: sums held by a task (1 MiB), and values by a call (128 MiB).
-_TASK_ENTRIES = 2**17
+_TASK_ENTRIES = 2**18
 _VALUE_ENTRIES = 2**25
 # Queries per task of the search for nearest cells, and leaves per task of that for ranges.
 _TASK_QUERIES = 5000
@@ -74,10 +74,15 @@ class KDTreeBackend(Backend):
         pending = np.ones((len(bandwidths), len(nearest)), bool)  # not served by any grid
         abandoned = Event()
 
-        def finish(rows: slice | np.ndarray, part: slice, sums: np.ndarray) -> Summary:
-            own = values[rows] if self._leaves_out else values[:0]
+        def finish(
+            rows: slice | np.ndarray,
+            part: slice,
+            own: np.ndarray,
+            sums: np.ndarray,
+            is_shifted: bool,
+        ) -> Summary:
             block = KernelSums(
-                queries.order[rows], part, bandwidths[part], nearest[rows], own, sums
+                queries.order[rows], part, bandwidths[part], nearest[rows], own, sums, is_shifted
             )
             return summarise(block)
 
@@ -92,32 +97,33 @@ class KDTreeBackend(Backend):
             overlaps = ((boxes[:, 0] <= upper) & (boxes[:, 1] >= lower)).all(axis=1)
             served = _rows_of_last_box(queries, _spans(queries, box, 0.0), boxes[overlaps])
             outer_box = np.clip([lower - radii[b], upper + radii[b]], *bounding_box(cells, queries))
-            spans = _spans(cells, box, radii[b])
-            grid = Grid(cells.points, values, spans, box, outer_box, bandwidths[b])
+            sources = _rows_of_last_box(cells, _spans(cells, box, radii[b]), outer_box[None])
+            grid = Grid(cells.points, values, sources, box, outer_box, bandwidths[b])
             summaries = []
             for block in row_blocks(len(served), _TASK_ENTRIES // n_columns):
                 if abandoned.is_set():
                     break
                 rows = served[block]
                 sums = grid.read(queries.points.take(rows, axis=0))
+                own = values[:0]
                 if self._leaves_out:
-                    sums -= values.take(rows, axis=0)
+                    own = values.take(rows, axis=0)
+                    sums -= own
                 pending[b, rows] = is_light = sums[:, -1] < _MIN_GRID_WEIGHT
-                sums *= np.exp(np.where(is_light, -np.inf, nearest[rows] / bandwidths[b] ** 2))[
-                    :, None
-                ]
-                summaries.append(finish(rows, slice(b, b + 1), sums[:, None]))
+                sums[is_light, -1] = 0
+                summaries.append(finish(rows, slice(b, b + 1), own, sums[:, None], False))
             return summaries
 
         def by_neighbours(rows: slice) -> Summary:
             wanted = pending[:, rows].T.copy()
             n_bandwidths = np.flatnonzero(wanted.any(axis=0)).max(initial=0) + 1
-            sums = np.zeros((len(wanted), n_bandwidths, n_columns))
+            sums = np.zeros((len(wanted), n_bandwidths, n_columns), self.dtype)
             _sum_neighbours(
                 cells, values, queries.points[rows], self._own_rows[rows], nearest[rows], wanted,
                 bandwidths, self._max_exponent, sums,
             )  # fmt: skip
-            return finish(rows, slice(0, n_bandwidths), sums)
+            own = values[rows] if self._leaves_out else values[:0]
+            return finish(rows, slice(0, n_bandwidths), own, sums, True)
 
         plans = self._workers.map(grid_jobs, range(len(bandwidths)))
         try:
@@ -163,7 +169,7 @@ class KDTreeBackend(Backend):
         """No grid serves these. Each group of close queries visits the cells in a box around it."""
         points = self._cells.points
         queries = self._queries.points[np.argsort(self._queries.order)]
-        columns = padded(values[self._cells.order], self.dtype)
+        columns = padded(values[self._cells.order], self.dtype, SHORT_VECTOR)
         products = GaussianProducts(points, queries, bandwidths)
         nearest = over_neighbours(points, queries, 1, lambda _, cells: cells[:, 0], self._workers)
         shifts = (((points[nearest] - queries) / products.bandwidths) ** 2).sum(axis=1)
@@ -230,7 +236,7 @@ def _sum_neighbours(
     found = np.empty_like(cells.spans)
     neighbours = np.empty(len(points), np.uint64)
     squared = np.empty(len(points))
-    weights = np.empty(len(points))
+    weights = np.empty(len(points), np.float32)
     for i in range(len(queries)):
         widest = len(bandwidths) - 1
         while widest >= 0 and not wanted[i, widest]:
