@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from types import SimpleNamespace
 
 import anndata
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+from anndata import AnnData
 from distributed import Client, LocalCluster, get_task_stream
 from scipy import sparse
 from tools import Tool, analyse, assert_same_numbers, each_tool
@@ -133,14 +135,42 @@ def test_genes_are_scanned_on_the_workers(adata, client, monkeypatch):
         assert_same_numbers(tool.run(lazy), expected)
 
 
-def test_the_scans_passes_do_not_grow_with_the_matrix(adata, monkeypatch):
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
+@pytest.mark.parametrize(("free_bytes", "n_passes"), [(0, 3), (2**40, 1)])
+def test_the_scans_passes_do_not_grow_with_the_matrix(
+    adata, monkeypatch, tmp_path, layout, free_bytes, n_passes
+):
+    """With room on disk it takes one, and leaves no file behind. One more reads a sample."""
     reads = []
-    matrix = da.from_array(adata.X, -1)
-    adata.X = matrix.map_blocks(lambda block: reads.append(1) or block, meta=np.empty((0, 0)))
+    adata.X, tool = layout(adata.X), Tool("wasserstein_scan")
+    expected = tool.run(adata)
+    matrix = da.from_array(adata.X, -1, asarray=False)
+    adata.X = matrix.map_blocks(lambda block: reads.append(1) or block, meta=matrix._meta)
     monkeypatch.setattr("cellfacet._core.wasserstein.genes._HELD_BYTES", 1)
     monkeypatch.setattr("cellfacet._core.wasserstein.genes._MOST_PASSES", 3)
-    cf.tl.wasserstein_scan(adata, "donor")
-    assert len(reads) == 1 + 3
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free_bytes))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert_same_numbers(tool.run(adata), expected)
+    assert len(reads) == 1 + n_passes
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_clusters_workers_get_no_temporary_file(adata, client, monkeypatch):
+    adata.X, tool = sparse.csr_matrix(adata.X), Tool("wasserstein_scan")
+    lazy, expected = chunked(adata, (77, -1)), tool.run(adata)
+    monkeypatch.setattr("cellfacet._core.wasserstein.genes._HELD_BYTES", 1)
+    monkeypatch.setattr("cellfacet._core.wasserstein.genes._MOST_PASSES", 2)
+    with dask.config.set(scheduler=client):
+        assert_same_numbers(tool.run(lazy), expected)
+
+
+def test_the_scan_names_a_gene_with_nan_in_a_chunk_outside_its_sample():
+    values = np.random.default_rng(0).random((4000, 3))
+    values[3999, 1] = np.nan
+    obs = {"donor": np.arange(4000) % 4}
+    lazy = AnnData(da.from_array(values, (500, -1)), obs, {"var_names": list("ABC")})
+    with pytest.raises(ValueError, match=r"'B' has NaN or inf in 1 of 4,?000 cells"):
+        cf.tl.wasserstein_scan(lazy, "donor")
 
 
 def test_a_fit_survives_the_loss_of_a_worker(client, tmp_path):

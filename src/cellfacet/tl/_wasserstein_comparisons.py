@@ -14,7 +14,7 @@ from cellfacet._core.wasserstein import (
     Marginals,
     Settings,
     compare_methods,
-    count_stored,
+    count_not_finite,
     k_means,
     scan_genes,
 )
@@ -185,14 +185,15 @@ def wasserstein_scan(
     (chosen,) = genes.names.isin(wanted).nonzero()
 
     with threads(n_jobs, "Wasserstein scan") as workers:
-        n_stored, n_faults = count_stored(genes.matrix, cells.used, workers)[:, chosen]
-        if n_faults.any():
-            worst = chosen[n_faults.argmax()]
+        try:
+            table, scores = scan_genes(
+                genes.matrix, chosen, cells.used, grouping.labels.codes, rng, workers
+            )
+        except FloatingPointError:  # only now is it worth a pass to find the gene
+            worst = chosen[count_not_finite(genes.matrix, cells.used, workers)[chosen].argmax()]
             is_bad = ~np.isfinite(genes.columns(cells, [worst], workers)[:, 0])
             cells.refuse(is_bad, f"{genes.names[worst]!r} has NaN or inf")
-        table, scores = scan_genes(
-            genes.matrix, chosen, n_stored, cells.used, grouping.labels.codes, rng, workers
-        )
+            raise
 
     record = records.WassersteinScan(
         params=params,

@@ -6,6 +6,7 @@ more variance than after each gene is shuffled over the cells. Plain parallel an
 the shuffled genes' own components, which are single genes of high variance and hide real ones.
 """
 
+from collections.abc import Callable
 from functools import partial
 from operator import call
 from typing import NamedTuple
@@ -50,13 +51,11 @@ def parallel_analysis(
     n_comps = min(n_comps, min(second.shape) - 1)
 
     rngs = rng.spawn(3)
-    tasks = [
-        partial(_leading_variances, genes, n_comps, rngs[0]),
-        partial(_held_out_variances, first, second, n_comps, n_permutations, rngs[1]),
-        partial(_held_out_variances, second, first, n_comps, n_permutations, rngs[2]),
-    ]
-    variance, one_way, other_way = (unit**2 * v.astype(float) for v in workers.map(call, tasks))
-    both = (one_way + other_way) / 2
+    halves = [(first, second, rngs[1]), (second, first, rngs[2])]
+    one_way, other_way = workers.map(partial(_held_out_tasks, n_comps, n_permutations), halves)
+    tasks = [partial(_leading_variances, genes, n_comps, rngs[0]), *one_way, *other_way]
+    variance, *rest = (unit**2 * v.astype(float) for v in workers.map(call, tasks, len(tasks)))
+    both = np.reshape(rest, (2, 1 + n_permutations, n_comps)).mean(axis=0)
     held_out = both[0]
     shuffled = both[1:]
     repeats = held_out > shuffled.max(axis=0) + _ROUNDING * variance[0]
@@ -71,18 +70,15 @@ def _leading_variances(genes: np.ndarray, n_comps: int, rng: np.random.Generator
     return np.sort(found)[::-1].clip(0) / (genes.shape[1] - 1)
 
 
-def _held_out_variances(
-    fitted: np.ndarray,
-    held_out: np.ndarray,
-    n_comps: int,
-    n_permutations: int,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """(1 + shuffles, components): the variance of `held_out` along the components of `fitted`.
+def _held_out_tasks(
+    n_comps: int, n_permutations: int, halves: tuple[np.ndarray, np.ndarray, np.random.Generator]
+) -> list[Callable[[], np.ndarray]]:
+    """Tasks for the second half's variance along the first's components: as it is, then shuffled.
 
     Both are genes x cells, in random order. So rotating each gene by its own random number of cells
     shuffles it, in a tenth of the time of a permutation.
     """
+    fitted, held_out, rng = halves
     centred = fitted - fitted.mean(axis=1, keepdims=True)
     seed = rng.integers(2**32)
     loadings, _, _ = randomized_svd(centred, n_comps, n_iter=_POWER_ITERATIONS, random_state=seed)
@@ -90,5 +86,8 @@ def _held_out_variances(
     rotations = sliding_window_view(np.tile(held_out, 2), n_cells, axis=1)
     offsets = rng.integers(n_cells, size=(1 + n_permutations, n_genes))
     offsets[0] = 0
-    scores = (loadings.T @ rotations[np.arange(n_genes), each] for each in offsets)
-    return np.array([each.var(axis=1, ddof=1) for each in scores])
+
+    def variances(own: np.ndarray) -> np.ndarray:
+        return (loadings.T @ rotations[np.arange(n_genes), own]).var(axis=1, ddof=1)
+
+    return [partial(variances, each) for each in offsets]

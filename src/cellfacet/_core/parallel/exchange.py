@@ -5,6 +5,7 @@ for each partition, and a task then works on a whole partition without the clien
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from scipy import sparse
 
 from . import dask_graphs
 from .matrices import block_entries, by_column, in_memory, is_dask, stacked, submatrix, tidy
+from .spill import spilling
 from .workers import Workers, row_blocks, threads
 
 Result = TypeVar("Result")
@@ -33,10 +35,12 @@ def over_columns(
     matrix: Any,
     columns: np.ndarray,
     used: np.ndarray,
+    spill: bool,
 ) -> Iterable[Result]:
     """`function(workers, blocks)` for consecutive runs of the columns, in one pass over the rows.
 
-    `blocks` is a list of dense or CSC blocks of the used rows.
+    `blocks` is a list of dense or CSC blocks of the used rows. To `spill`, they must fit in
+    `room_to_spill`.
     """
     if not is_dask(matrix):
         return [function(workers, _column_blocks(workers, matrix, columns, used, "csc"))]
@@ -46,7 +50,8 @@ def over_columns(
         on_columns = partial(_on_columns, function, n_jobs)
         return dask_graphs.map_columns(on_columns, [columns[run] for run in runs], matrix, [used])
     split = partial(_split_columns, columns, runs)
-    return _shuffle(workers, split, len(runs), function, (matrix, used))
+    with spilling(split, function) if spill else nullcontext((split, function)) as (first, second):
+        return _shuffle(workers, first, len(runs), second, (matrix, used))
 
 
 def over_parts(

@@ -5,7 +5,7 @@ from .differential import find_differences
 from .distributions import N_QUANTILES, Distributions, check_support, k_means, natural_support
 from .drivers import Effects, Trends, find_drivers, find_markers, score_trends
 from .estimator import Method, Settings, Solver, WassersteinPCA
-from .genes import count_stored
+from .genes import count_not_finite
 from .groups import GroupFit, Groups, compare_methods, fit_groups, project_groups
 from .model import EuclideanModel, Marginals, Model, Projection
 from .scan import scan_genes
@@ -34,7 +34,7 @@ __all__ = [
     "WassersteinPCA",
     "check_support",
     "compare_methods",
-    "count_stored",
+    "count_not_finite",
     "find_differences",
     "find_drivers",
     "find_markers",

@@ -8,18 +8,34 @@ import numpy as np
 from scipy import sparse
 
 from cellfacet._core.parallel.exchange import over_columns
-from cellfacet._core.parallel.workers import Workers
+from cellfacet._core.parallel.matrices import by_column, is_dask, stacked
+from cellfacet._core.parallel.spill import room_to_spill
+from cellfacet._core.parallel.workers import Workers, row_blocks
 
 # Bytes of the matrix that are held at once. Each such part takes a pass over all of it, so where
-# that would be over so many passes the parts grow, up to a limit.
+# that would be over so many passes the parts grow, up to a limit. Dask reads slowly, so its
+# parts go to a temporary file if they can be larger there.
 _HELD_BYTES = 2**29
 _MOST_PASSES = 16
 _MOST_HELD_BYTES = 2**32
+# The sample that tells how large the parts are: so many runs, each of so many adjacent cells.
+_SAMPLED_RUNS = 8
+_RUN_ROWS = 200
 
 
-def count_stored(matrix: Any, used: np.ndarray, workers: Workers) -> np.ndarray:
-    """(2, genes): how many values the used cells store, and how many of those are not finite."""
-    return workers.gene_sums(_count_stored, matrix, used)
+def estimate_stored(matrix: Any, n_cells: int, workers: Workers) -> np.ndarray:
+    """(genes,): about how many values so many of the cells store."""
+    sample = matrix
+    if not by_column(matrix) and matrix.shape[0] > _SAMPLED_RUNS * _RUN_ROWS:
+        blocks = row_blocks(matrix.shape[0], matrix.shape[0] // _SAMPLED_RUNS)
+        runs = [matrix[rows.start : rows.start + _RUN_ROWS] for rows in blocks]
+        sample = np.concatenate(runs) if is_dask(matrix) else stacked(runs)
+    return np.ceil(workers.gene_sums(_count_stored, sample) * n_cells / sample.shape[0]).astype(int)
+
+
+def count_not_finite(matrix: Any, used: np.ndarray, workers: Workers) -> np.ndarray:
+    """(genes,): how many values of the used cells are NaN or inf."""
+    return workers.gene_sums(_count_not_finite, matrix, used)
 
 
 def map_genes(
@@ -37,10 +53,13 @@ def map_genes(
     cumulative_bytes = n_stored.cumsum() * (matrix.dtype.itemsize + 4)  # with their indices
     total = cumulative_bytes[-1] + 1
     n_parts = max(min(-(-total // _HELD_BYTES), _MOST_PASSES), -(-total // _MOST_HELD_BYTES))
+    room = room_to_spill(matrix)
+    if spill := n_parts > 1 and room > total / n_parts:
+        n_parts = int(np.ceil(total / room))
     part_of_gene = cumulative_bytes * n_parts // total
     results: list = []
     for held in np.split(genes, np.flatnonzero(np.diff(part_of_gene)) + 1):
-        results += chain.from_iterable(over_columns(workers, function, matrix, held, used))
+        results += chain.from_iterable(over_columns(workers, function, matrix, held, used, spill))
     return results
 
 
@@ -59,9 +78,14 @@ def nonzeros(blocks: list, gene: int) -> tuple[np.ndarray, np.ndarray]:
     return values[filled].astype(float), rows[filled]
 
 
-def _count_stored(block: Any, used: np.ndarray) -> np.ndarray:
+def _count_stored(block: Any) -> np.ndarray:
     if not sparse.issparse(block):
-        return np.vstack([np.full(block.shape[1], used.sum()), (~np.isfinite(block[used])).sum(0)])
-    rows = sparse.csr_array(block if used.all() else block[used])
-    kinds = rows.indices, rows.indices[~np.isfinite(rows.data)]
-    return np.vstack([np.bincount(kind, minlength=block.shape[1]) for kind in kinds])
+        return np.full(block.shape[1], len(block))
+    return np.diff(block.tocsc().indptr).astype(int)
+
+
+def _count_not_finite(block: Any, used: np.ndarray) -> np.ndarray:
+    if not sparse.issparse(block):
+        return (~np.isfinite(block[used])).sum(axis=0)
+    rows = sparse.csr_array(block[used])
+    return np.bincount(rows.indices[~np.isfinite(rows.data)], minlength=block.shape[1])

@@ -22,7 +22,7 @@ from .admm import first_components
 from .constraints import Constraints
 from .distributions import N_QUANTILES, weights_by_precision
 from .estimator import sign_convention
-from .genes import map_genes, nonzeros
+from .genes import estimate_stored, map_genes, nonzeros
 
 _COLUMNS = ["score", "variance", "noise_variance", "variance_ratio", "mean", "spread", "zeros"]
 
@@ -62,17 +62,20 @@ class _Gene:
 def scan_genes(
     matrix: Any,
     genes: np.ndarray,
-    n_stored: np.ndarray,
     used: np.ndarray,
     groups: np.ndarray,
     seed: checks.Seed,
     workers: Workers,
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """For ascending `genes`, a table and the scores (genes, groups)."""
+    """For ascending `genes`, a table and the scores (genes, groups).
+
+    A value that is NaN or inf raises a `FloatingPointError`.
+    """
     sizes = np.bincount(groups)
     checks.memory("The scores", (len(genes), len(sizes)), "Give fewer keys.")
     compact = groups.astype(np.min_scalar_type(len(sizes)))
     permutations = _Permutations(compact, sizes, int(np.random.default_rng(seed).integers(2**63)))
+    n_stored = estimate_stored(matrix, len(groups), workers)[genes]
     task = partial(_scan_blocks, permutations)
     rows = np.vstack(map_genes(workers, task, matrix, genes, n_stored, used))
     return pd.DataFrame(rows[:, : len(_COLUMNS)], columns=_COLUMNS), rows[:, len(_COLUMNS) :]
@@ -113,6 +116,8 @@ def _depths(sizes: np.ndarray, grid: QuantileGrid) -> np.ndarray:
 
 def _read_gene(blocks: list, gene: int, labels: np.ndarray) -> _Gene:
     values, rows = nonzeros(blocks, gene)
+    if not np.isfinite(values).all():
+        raise FloatingPointError("A gene has NaN or inf.")
     least = 0.0
     if len(rows) == len(labels) or values.min(initial=0) < 0:
         column = np.bincount(rows, values, len(labels))  # with its zeros
