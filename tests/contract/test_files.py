@@ -10,22 +10,27 @@ import pytest
 from anndata.tests.helpers import assert_equal
 from numpy.random import default_rng
 from tools import TOOLS, assert_same_numbers, each_tool, public, read_all, run_all
+from zarr.storage import MemoryStore
 
 from cellfacet._adata.store import FORMAT_VERSION
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*zarr")
 
-READERS = {
-    "h5ad": anndata.read_h5ad,
-    "zarr": anndata.read_zarr,
-    "lazy.zarr": anndata.experimental.read_lazy,
-}
+each_kind = pytest.mark.parametrize("kind", ["h5ad", "zarr"])
 RELEASED = sorted((Path(__file__).parents[1] / "data").glob("format_*.h5ad"))
 
 
 def reopen(adata, folder, kind):
-    getattr(adata, f"write_{kind[-4:]}")(folder / f"result.{kind}")
-    return READERS[kind](folder / f"result.{kind}")
+    getattr(adata, f"write_{kind}")(folder / f"result.{kind}")
+    return getattr(anndata, f"read_{kind}")(folder / f"result.{kind}")
+
+
+def reopen_each_way(adata, folder, kind):
+    """Zarr is read whole and lazily, from a store in memory, which is quicker to write."""
+    if kind == "h5ad":
+        return [reopen(adata, folder, kind)]
+    adata.write_zarr(store := MemoryStore())
+    return [anndata.read_zarr(store), anndata.experimental.read_lazy(store)]
 
 
 def drawn_data(plot):
@@ -41,27 +46,28 @@ def assert_same_frames(found, expected):
 
 
 @each_tool()
-@pytest.mark.parametrize("kind", READERS)
+@each_kind
 def test_get_and_pl_give_the_same_from_a_file(tool, adata, tmp_path, kind):
     expected = tool.run(adata, rng=default_rng(1), mask=adata.obs_names != "cell3")
-    reopened = reopen(adata, tmp_path, kind)
-    assert_same_frames(tool.tables(reopened).values(), expected.values())
-    for plot in tool.readers("pl").values():
-        assert_same_frames(drawn_data(plot(reopened)), drawn_data(plot(adata)))
+    plots = {plot: drawn_data(plot(adata)) for plot in tool.readers("pl").values()}
+    for reopened in reopen_each_way(adata, tmp_path, kind):
+        assert_same_frames(tool.tables(reopened).values(), expected.values())
+        for plot, frames in plots.items():
+            assert_same_frames(drawn_data(plot(reopened)), frames)
 
 
 @each_tool(where=lambda tool: tool.fit)
-@pytest.mark.parametrize("kind", READERS)
+@each_kind
 def test_a_follow_up_or_projection_gives_the_same_from_a_file(tool, adata, tmp_path, kind):
     expected, new = tool.run(adata.copy()), adata.copy()
     public("tl", tool.fit)(adata)
-    reopened = reopen(adata, tmp_path, kind)
-    cells = [new, reopened] if tool.projects else [reopened]
-    public("tl", tool.name)(*cells)
-    assert_same_numbers(tool.tables(cells[0]), expected)
+    for reopened in reopen_each_way(adata, tmp_path, kind):
+        cells = [new.copy(), reopened] if tool.projects else [reopened]
+        public("tl", tool.name)(*cells)
+        assert_same_numbers(tool.tables(cells[0]), expected)
 
 
-@pytest.mark.parametrize("kind", ["h5ad", "zarr"])
+@each_kind
 def test_a_reopened_file_can_be_rerun_and_saved_again(adata, tmp_path, kind):
     run_all(adata)
     reopened = reopen(reopen(adata, tmp_path, kind), tmp_path, "h5ad")

@@ -5,7 +5,7 @@ import pandas as pd
 from anndata import AnnData
 
 from cellfacet._adata import inputs, store, variables
-from cellfacet._adata.design import Samples
+from cellfacet._adata.design import Samples, depth_column
 from cellfacet._adata.linear_genes import LinearGenes
 from cellfacet._adata.names import Keys, as_list
 from cellfacet._adata.records.archetype_diagnostics import Diagnostics, DiagnosticsParams
@@ -14,8 +14,7 @@ from cellfacet._core.archetypes import Corners
 from cellfacet._core.parallel.workers import threads
 from cellfacet._docs import shared_parameters
 
-# The obs columns in which scanpy and Seurat keep these.
-_DEPTH_COLUMNS = "total_counts", "n_counts", "nCount_RNA"
+# The obs columns in which scanpy and Seurat keep this.
 _MITO_PERCENT_COLUMNS = "pct_counts_mt", "percent.mt"
 
 
@@ -43,8 +42,8 @@ def archetype_diagnostics(
     sample_key
         The `obs` column or columns of samples or donors, to see whether one fills an archetype.
     depth_key
-        The `obs` column of each cell's total counts. By default `"total_counts"`, `"n_counts"` or
-        `"nCount_RNA"`, or else the sum of the counts.
+        The `obs` column of each cell's total counts. By default `"total_counts"`, `"n_counts"`,
+        `"nCount_RNA"`, `"n_umi"` or `"nUMI"`, or else the sum of the counts.
     layer
         Counts or log-normalised genes. By default `layers["counts"]`, `X` or `raw.X`: the first
         without negative values.
@@ -134,9 +133,9 @@ def _depths(
     cells: inputs.Cells, depth_key: str | None, genes: LinearGenes, read: inputs.Cells
 ) -> np.ndarray | None:
     """Each cell's total counts. If they come from the genes, cells that were not `read` are NaN."""
-    columns = [name for name in _DEPTH_COLUMNS if name in cells.adata.obs]
-    if depth_key is not None or columns:
-        return _numbers(cells, "depth_key", columns[0] if depth_key is None else depth_key)
+    column = depth_column(cells) if depth_key is None else depth_key
+    if column is not None:
+        return _numbers(cells, "depth_key", column)
     if not genes.are_counts:
         return None
     return cells.take(read.expand(genes.values.sum(axis=1)))

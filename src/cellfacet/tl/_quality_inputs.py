@@ -32,6 +32,8 @@ from cellfacet._core.variance import (
 _SAMPLE_CELLS = 2000
 # Genes of a matrix that is stored by column are read this many at a time.
 _BLOCK_COLUMNS = 500
+# Up to this many values of keys are always held, zeros included (512 MiB at most).
+_PERSISTED_ENTRIES = 2**26
 # A column with more labels than this holds identifiers. Each label costs as much as a gene.
 _MAX_LABELS = 1000
 # More names than this are no help in a message.
@@ -75,7 +77,8 @@ def read_keys(
 ) -> KeyValues:
     """The given keys, or the default genes. Constant ones are left out, with a warning.
 
-    Genes of a Dask array stay one. With `persist` its workers hold them, and read them only once.
+    Genes of a Dask array stay one. Its workers hold them, and read them only once, if they are few
+    or with `persist`.
     """
     factors = None
     if keys is None:
@@ -220,7 +223,7 @@ def _gene_table(
     if factors is not None:
         chunked = dask.array.from_array(factors[:, None], (table.chunks[0], 1))
         table = table.map_blocks(_log_normalised, chunked, meta=table._meta.astype(float))
-    return table.persist() if persist else table
+    return table.persist() if persist or table.size <= _PERSISTED_ENTRIES else table
 
 
 def _indicators(argument: str, labels: pd.Series) -> sparse.csr_array:

@@ -8,7 +8,7 @@ floats whose mantissa ends in zeros, so they are even in log and a number's bits
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -101,23 +101,30 @@ class ListBackend(Backend):
 
     def _adder(self, values: np.ndarray, bandwidths: np.ndarray) -> Callable[..., None]:
         """A function of `lists`, `squared_nearest` and `sums` that adds the lists to the sums."""
-        ends = np.array([_FIRST_BIN * bandwidths[0] ** 2, NEGLIGIBLE * bandwidths[-1] ** 2])
-        first, last = ends.view(np.int64) >> self._zero_bits
-        bins = (np.arange(first, last + 2) << self._zero_bits).view(float)
-        exponents = np.minimum(bins[:, None] / bandwidths**2, NEGLIGIBLE)
-        # A straight line between two bins lies above the kernel, by this much on average.
-        bias = (np.gradient(bins)[:, None] / bins[:, None] * exponents) ** 2 / 12
-        kernels = np.where(exponents < NEGLIGIBLE, np.exp(-exponents) / (1 + bias), 0)
-        kernels = kernels.astype(np.float32)
+        first, kernels = _kernels_at_bins(tuple(bandwidths), self._zero_bits)
 
         def add(lists: Lists, squared_nearest: np.ndarray, sums: np.ndarray) -> None:
-            room = aligned_empty((len(bins) + 1, values.shape[1]), np.float32)
+            room = aligned_empty((len(kernels) + 1, values.shape[1]), np.float32)
             room.fill(0)
             _add_binned(
                 lists, squared_nearest, values.ravel(), first, self._zero_bits, kernels, room, sums
             )
 
         return add
+
+
+@lru_cache(maxsize=2)  # each of many small batches asks for the same
+def _kernels_at_bins(bandwidths: tuple[float, ...], zero_bits: int) -> tuple[int, np.ndarray]:
+    """The leading bits of the first bin, and the weights (bins, bandwidths)."""
+    squares = np.square(bandwidths)
+    ends = np.array([_FIRST_BIN * squares[0], NEGLIGIBLE * squares[-1]])
+    first, last = ends.view(np.int64) >> zero_bits
+    bins = (np.arange(first, last + 2) << zero_bits).view(float)
+    exponents = np.minimum(bins[:, None] / squares, NEGLIGIBLE)
+    # A straight line between two bins lies above the kernel, by this much on average.
+    bias = (np.gradient(bins)[:, None] / bins[:, None] * exponents) ** 2 / 12
+    kernels = np.where(exponents < NEGLIGIBLE, np.exp(-exponents) / (1 + bias), 0)
+    return first, kernels.astype(np.float32)
 
 
 @kernel
