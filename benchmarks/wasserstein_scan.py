@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anndata
+import numpy as np
 import scanpy as sc
 
 import cellfacet as cf
@@ -41,6 +42,9 @@ def rows(files: list[Path]) -> Iterator[dict[str, str]]:
     adata = anndata.read_h5ad(Path(__file__).parents[1] / "data/kang2018_pbmc.h5ad")
     adata.obs["sample"] = adata.obs["cell_type"].str.cat(adata.obs["condition"]).astype("category")
     yield compare("kang2018_pbmc", adata)
+    drawn = np.random.default_rng(0).integers(adata.n_obs, size=200_000)
+    obs = adata.obs.iloc[drawn].set_index(np.arange(len(drawn)).astype(str))
+    yield compare("kang2018_pbmc, enlarged", anndata.AnnData(adata.X[drawn], obs, adata.var))
     for file in (file for file in files if file.suffix == ".h5ad"):
         adata = anndata.read_h5ad(file)
         if "sample" in adata.obs and adata.n_vars >= 1000:

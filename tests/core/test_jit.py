@@ -1,5 +1,6 @@
 """Kernels are cached by the package's source, and work without a cache."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from numba.core.caching import IndexDataCacheFile
+from numba.core.errors import TypingError
 
 from cellfacet._core.parallel import jit
 
@@ -66,3 +68,15 @@ def test_a_full_disk_does_not_fail_a_kernel(doubled, monkeypatch):
 def test_the_tools_load_with_the_compiler_turned_off():
     code = "import cellfacet.tl as tl; print(tl.archetypes.__name__)"
     assert python(code, NUMBA_DISABLE_JIT="1") == ["archetypes"]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(doubled, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        doubled(1)
+        with pytest.raises(TypingError):
+            doubled(None)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

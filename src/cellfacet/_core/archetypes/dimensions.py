@@ -8,7 +8,6 @@ the shuffled genes' own components, which are single genes of high variance and 
 
 from collections.abc import Callable
 from functools import partial
-from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -53,8 +52,10 @@ def parallel_analysis(
     rngs = rng.spawn(3)
     halves = [(first, second, rngs[1]), (second, first, rngs[2])]
     one_way, other_way = workers.map(partial(_held_out_tasks, n_comps, n_permutations), halves)
-    tasks = [partial(_leading_variances, genes, n_comps, rngs[0]), *one_way, *other_way]
-    variance, *rest = (unit**2 * v.astype(float) for v in workers.map(call, tasks, len(tasks)))
+    leading: Callable[[], np.ndarray] = partial(_leading_variances, genes, n_comps, rngs[0])
+    tasks = [leading, *one_way, *other_way]
+    found = workers.map(lambda task: task(), tasks, ahead=len(tasks))
+    variance, *rest = (unit**2 * v.astype(float) for v in found)
     both = np.reshape(rest, (2, 1 + n_permutations, n_comps)).mean(axis=0)
     held_out = both[0]
     shuffled = both[1:]

@@ -302,14 +302,14 @@ def _solve_lanes(
             systems[j, j, lane] = 1 / pivot if is_used else 0.0
 
     for step in range(size):
-        j = multiplier - np.uint64(step)
-        for i in range(j + one, size):
+        row = multiplier - np.uint64(step)
+        for i in range(row + one, size):
             for lane in range(_LANES):
-                systems[j, right, lane] -= systems[j, i, lane] * systems[i, right, lane]
-        least = _LEAST_GAIN * kkt[j, j]
-        bit = np.int64(j < multiplier) << j
+                systems[row, right, lane] -= systems[row, i, lane] * systems[i, right, lane]
+        least = _LEAST_GAIN * kkt[row, row]
+        bit = np.int64(row < multiplier) << row
         for lane in range(_LANES):
-            gain = systems[j, right, lane]
-            margin = gain if systems[j, j, lane] > 0 else least - gain
+            gain = systems[row, right, lane]
+            margin = gain if systems[row, row, lane] > 0 else least - gain
             violations[lane] |= 0 if margin >= 0 else bit
-            systems[j, right, lane] = gain * systems[j, j, lane]
+            systems[row, right, lane] = gain * systems[row, row, lane]

@@ -81,8 +81,7 @@ def kernel(function: Function) -> Function:
 
     numba's own `parallel=True` is not safe under a caller's threads, or across a fork.
     """
-    options = {"fastmath": _FASTMATH, "error_model": "numpy", "no_cfunc_wrapper": True}
-    compiled: Any = numba.njit(nogil=True, **options)(function)
+    compiled: Any = numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function)
     if compiled is not function:  # it is under NUMBA_DISABLE_JIT
         compiled.compile = _garbage_collector_paused()(compiled.compile)
         with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process

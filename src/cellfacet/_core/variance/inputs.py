@@ -26,7 +26,7 @@ _PILOT_CELLS = 1000
 # Entries that are converted at once (4 MiB).
 _BLOCK_ENTRIES = 2**19
 # Values in the widest vector register, and in the narrowest.
-VECTOR = 16
+_VECTOR = 16
 SHORT_VECTOR = 4
 
 
@@ -203,10 +203,10 @@ class KeyValues:
         return replace(self, variables=self.variables.subset(used), labels=labels)
 
 
-def padded(values: np.ndarray, dtype: type, vector: int = VECTOR) -> np.ndarray:
+def padded(values: np.ndarray, dtype: type, vector: int = _VECTOR) -> np.ndarray:
     """Values as the back ends take them: with one or more columns of ones, up to whole vectors."""
     n_columns = values.shape[1]
-    multiple = SHORT_VECTOR if n_columns < vector // 2 else vector
+    multiple = SHORT_VECTOR if n_columns < vector else vector
     result = aligned_empty((len(values), (n_columns // multiple + 1) * multiple), dtype)
     result[:, :n_columns] = values
     result[:, n_columns:] = 1

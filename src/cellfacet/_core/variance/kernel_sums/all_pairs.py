@@ -11,7 +11,7 @@ from cellfacet._core.parallel.workers import Workers, row_blocks
 from ..inputs import SHORT_VECTOR, padded
 from .base import NEGLIGIBLE
 from .binning import ListBackend, Lists
-from .neighbours import product_factors, product_terms, squared_distances, squared_norms, tile_rows
+from .neighbours import product_terms, squared_distances, squared_norms, tile_rows
 
 # A tile of a regression, which stays in a core's own cache. In float32 it has so few cells that
 # BLAS multiplies them without first packing a copy.
@@ -28,12 +28,6 @@ _MAX_EXPONENT = 200
 _FLOAT32_OFFSET = 200
 _FLOAT32_FACTOR = 1e20
 _FLOAT32_WEIGHT = 1e-12
-# Its products give distances to 1e-4 if the squared distance to the nearest cell is above this
-# fraction of the query's squared norm. That is usual from so many dimensions, and for so many cells
-# it wins back the time to compile.
-_FLOAT32_NEAREST = 3e-3
-_FLOAT32_DIMS = 10
-_FLOAT32_CELLS = 7000
 
 # Powers of 2 are quicker than those of e.
 _LOG2_E = 1 / np.log(2)
@@ -58,27 +52,12 @@ class AllPairs(ListBackend):
         self._points = points
         self._queries = points if queries is None else queries
         self._terms = product_terms(points)
-        tries_float32 = n_cells > _FLOAT32_CELLS and points.shape[1] >= _FLOAT32_DIMS
-        self._float32_terms = self._terms.astype(np.float32) if tries_float32 else None
         self._tile_cells = np.tile(np.arange(n_cells, dtype=np.uint32), tile_rows(n_cells))
         self._unit_weights = np.ones(n_cells, np.float32)
 
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
         own = self._query_cells[block]
-        return self._as_lists(*squared_distances(self._points[own], self._terms, own))
-
-    def _lists_to_sum(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
-        if self._float32_terms is None:
-            return self._lists(block)
-        own = self._query_cells[block]
-        factors = product_factors(self._points[own])
-        tile = factors.astype(np.float32) @ self._float32_terms.T
-        tile[np.arange(len(own)), own] = np.inf
-        nearest = tile.min(axis=1).astype(float)
-        is_resolved = nearest > _FLOAT32_NEAREST * factors[:, -1] + 1 / _FLOAT32_FACTOR
-        return self._as_lists(tile, nearest) if is_resolved.all() else self._lists(block)
-
-    def _as_lists(self, tile: np.ndarray, nearest: np.ndarray) -> tuple[np.ndarray, list[Lists]]:
+        tile, nearest = squared_distances(self._points[own], self._terms, own)
         starts = np.arange(len(tile) + 1) * tile.shape[1]
         return nearest, [Lists(starts, self._tile_cells, tile.ravel(), self._unit_weights)]
 

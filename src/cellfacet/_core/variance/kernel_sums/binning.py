@@ -16,7 +16,6 @@ import numpy as np
 from cellfacet._core.parallel.jit import aligned_empty, kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
-from ..inputs import VECTOR
 from .base import MARGIN, NEGLIGIBLE, Backend, KernelSums, RangeSummariser, Summary
 
 # The first bin, as a fraction of the least squared bandwidth. It takes all that is nearer.
@@ -58,10 +57,6 @@ class ListBackend(Backend):
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
         """A block of queries' `squared_nearest`, and lists that together stand for all cells."""
 
-    def _lists_to_sum(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
-        """`_lists`, whose distances need be no more accurate than the bins."""
-        return self._lists(block)
-
     @cached_property
     def squared_nearest(self) -> np.ndarray:
         found = self._workers.map(lambda block: self._lists(block)[0], self._blocks)
@@ -73,8 +68,10 @@ class ListBackend(Backend):
         add = self._adder(values, bandwidths)
 
         def task(block: slice) -> Summary:
-            nearest, found = self._lists_to_sum(block)
-            sums = np.zeros((len(nearest), len(bandwidths), values.shape[1]), self.dtype)
+            nearest, found = self._lists(block)
+            sums: np.ndarray = np.zeros(
+                (len(nearest), len(bandwidths), values.shape[1]), self.dtype
+            )
             for lists in found:
                 add(lists, nearest, sums)
             cells = self._query_cells[block]
@@ -158,7 +155,7 @@ def _add_binned(
         n_entries = np.uint64(starts[i + 1]) - start
         for entry in range(n_entries):  # on its own, this loop is vectorised
             shifted = np.float64(squared_distances[start + entry] - squared_nearest[i])
-            bits = max(np.int64(shifted.view(np.int64)) - (first_bin << zero_bits), 0)
+            bits = max(int(shifted.view(np.int64)) - (first_bin << zero_bits), 0)
             lower_bins[entry] = min(bits >> zero_bits, beyond)
             fractions[entry] = np.int32((bits >> zero_bits - 24) & 2**24 - 1) * np.float32(2**-24)
         for entry in range(n_entries):
@@ -167,12 +164,6 @@ def _add_binned(
             lower = lower_bins[entry] * n_columns
             upper_weight = weights[cell] * fractions[entry]
             lower_weight = weights[cell] - upper_weight
-            if n_columns <= VECTOR:  # the same loop, which the compiler then makes a single step
-                for column in range(n_columns):
-                    value = values[source + column]
-                    flat[lower + column] += lower_weight * value
-                    flat[lower + n_columns + column] += upper_weight * value
-                continue
             for column in range(n_columns):
                 value = values[source + column]
                 flat[lower + column] += lower_weight * value

@@ -142,7 +142,7 @@ def _stencils(
     taps = np.empty((len(shape), _TAPS, len(points)), np.float32)
     _fill_splines(points, origin, density, shape, corners, taps)
     steps = np.array([(*step, 0) for step in product(range(_TAPS), repeat=len(shape) - 1)])
-    return _Stencils(corners, taps, steps, np.ravel_multi_index(steps.T, shape))
+    return _Stencils(corners, taps, steps, np.ravel_multi_index(list(steps.T), shape.tolist()))
 
 
 @kernel
