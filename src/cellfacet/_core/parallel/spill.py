@@ -33,7 +33,11 @@ def room_to_spill(matrix: Any) -> float:
         dask.local.get_sync,
     ):
         return 0
-    return min(_FREE_FRACTION * shutil.disk_usage(tempfile.gettempdir()).free, _MOST_BYTES)
+    try:
+        folder = tempfile.gettempdir()
+    except FileNotFoundError:  # no folder is writable
+        return 0
+    return min(_FREE_FRACTION * shutil.disk_usage(folder).free, _MOST_BYTES)
 
 
 @contextmanager
