@@ -5,7 +5,6 @@ for each partition, and a task then works on a whole partition without the clien
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -50,8 +49,10 @@ def over_columns(
         on_columns = partial(_on_columns, function, n_jobs)
         return dask_graphs.map_columns(on_columns, [columns[run] for run in runs], matrix, [used])
     split = partial(_split_columns, columns, runs)
-    with spilling(split, function) if spill else nullcontext((split, function)) as (first, second):
-        return _shuffle(workers, first, len(runs), second, (matrix, used))
+    if not spill:
+        return _shuffle(workers, split, len(runs), function, (matrix, used))
+    with spilling(split, function) as (split_and_write, read_and_call):
+        return _shuffle(workers, split_and_write, len(runs), read_and_call, (matrix, used))
 
 
 def over_parts(

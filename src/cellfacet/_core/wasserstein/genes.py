@@ -54,7 +54,8 @@ def map_genes(
     total = cumulative_bytes[-1] + 1
     n_parts = max(min(-(-total // _HELD_BYTES), _MOST_PASSES), -(-total // _MOST_HELD_BYTES))
     room = room_to_spill(matrix)
-    if spill := n_parts > 1 and room > total / n_parts:
+    spill = n_parts > 1 and room > total / n_parts
+    if spill:
         n_parts = int(np.ceil(total / room))
     part_of_gene = cumulative_bytes * n_parts // total
     results: list = []

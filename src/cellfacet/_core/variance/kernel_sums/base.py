@@ -44,6 +44,7 @@ class KernelSums:
     sums: np.ndarray
     """(queries, bandwidths, columns). A total weight of 0 marks sums that come in another block."""
     is_shifted: bool = True
+    """Whether the nearest cell has a weight of 1. A grid's sums need no shift."""
 
     def errors(self, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Weighted sums of squared errors by group of queries: (2, groups, bandwidths, columns).

@@ -111,7 +111,9 @@ class KDTreeBackend(Backend):
                     sums -= own
                 pending[b, rows] = is_light = sums[:, -1] < _MIN_GRID_WEIGHT
                 sums[is_light, -1] = 0
-                summaries.append(finish(rows, slice(b, b + 1), own, sums[:, None], False))
+                summaries.append(
+                    finish(rows, slice(b, b + 1), own, sums[:, None], is_shifted=False)
+                )
             return summaries
 
         def by_neighbours(rows: slice) -> Summary:
@@ -123,7 +125,7 @@ class KDTreeBackend(Backend):
                 bandwidths, self._max_exponent, sums,
             )  # fmt: skip
             own = values[rows] if self._leaves_out else values[:0]
-            return finish(rows, slice(0, n_bandwidths), own, sums, True)
+            return finish(rows, slice(0, n_bandwidths), own, sums, is_shifted=True)
 
         plans = self._workers.map(grid_jobs, range(len(bandwidths)))
         try:
