@@ -40,7 +40,7 @@ _OUTLOOK = 10  # later steps seldom add up to more than this many times the last
 _NEGLIGIBLE = 1e-4  # a loss per cell of this many squared radii is a perfect fit
 _STILL = 1e-9  # in radii, a move that ends a projection onto the hull
 MOST_HULL_STEPS = 200  # each adds a few cells, and a point needs at most dimensions + 1
-START_HULL_STEPS = 3  # a start need only come near to the hull
+START_HULL_STEPS = 6  # a start need only be near the hull; fewer would inflate a bootstrap spread
 
 
 @dataclass(frozen=True)
