@@ -6,7 +6,6 @@ result back. The blur is narrowed by the splines' own width, so that the three s
 the kernel to within about 5e-4. `plan_grids` decides where a grid is quicker than direct sums.
 """
 
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -126,12 +125,12 @@ class _Stencils(NamedTuple):
 
     corners: np.ndarray
     """(points,): the flat index of the first."""
-    taps: np.ndarray
-    """(dimensions, 4, points): the splines' weights."""
-    steps: np.ndarray
-    """(strips, dimensions): from a corner to the start of each strip."""
     offsets: np.ndarray
-    """(strips,): those steps as flat indices."""
+    """(strips,): from there to the start of each strip."""
+    strip_weights: np.ndarray
+    """(strips, points): the product of the splines' weights on all other axes."""
+    taps: np.ndarray
+    """(4, points): the spline's weights within a strip."""
 
 
 def _stencils(
@@ -141,8 +140,12 @@ def _stencils(
     corners = np.zeros(len(points), np.int64)
     taps = np.empty((len(shape), _TAPS, len(points)), np.float32)
     _fill_splines(points, origin, density, shape, corners, taps)
-    steps = np.array([(*step, 0) for step in product(range(_TAPS), repeat=len(shape) - 1)])
-    return _Stencils(corners, taps, steps, np.ravel_multi_index(list(steps.T), shape.tolist()))
+    offsets: np.ndarray = np.zeros(1, np.int64)
+    strip_weights: np.ndarray = np.ones((1, len(points)), np.float32)
+    for axis_taps, next_size in zip(taps[:-1], shape[1:], strict=True):
+        offsets = (offsets[:, None] + np.arange(_TAPS)).ravel() * next_size
+        strip_weights = (strip_weights[:, None] * axis_taps).reshape(len(offsets), -1)
+    return _Stencils(corners, offsets, strip_weights, taps[-1])
 
 
 @kernel
@@ -154,7 +157,7 @@ def _fill_splines(
     corners: np.ndarray,
     taps: np.ndarray,
 ) -> None:
-    """Fill those of `_Stencils` for `points` (points, dimensions). `corners` is zero on entry."""
+    """Fill `corners` (points,), which is zero on entry, and `taps` (dimensions, 4, points)."""
     for axis in range(len(shape)):
         low = origin[axis]
         size = shape[axis]
@@ -176,10 +179,10 @@ def _spread(stencils: _Stencils, values: np.ndarray, strip: np.ndarray, grid: np
 
     `strip` (4 x columns,) is room to work in.
     """
-    corners, taps, steps, offsets = stencils
+    corners, offsets, strip_weights, taps = stencils
     n_columns = np.uint64(values.shape[1])  # unsigned indices need no check for wrapping around
     for row in range(len(corners)):
-        a, b, c, d = taps[-1, 0, row], taps[-1, 1, row], taps[-1, 2, row], taps[-1, 3, row]
+        a, b, c, d = taps[0, row], taps[1, row], taps[2, row], taps[3, row]
         for column in range(n_columns):
             value = values[row, column]
             strip[column] = a * value
@@ -188,9 +191,7 @@ def _spread(stencils: _Stencils, values: np.ndarray, strip: np.ndarray, grid: np
             strip[column + n_columns + n_columns + n_columns] = d * value
         for s in range(len(offsets)):
             first = np.uint64(corners[row] + offsets[s]) * n_columns
-            weight = np.float32(1)
-            for axis in range(len(taps) - 1):
-                weight *= taps[axis, steps[s, axis], row]
+            weight = strip_weights[s, row]
             for entry in range(np.uint64(len(strip))):
                 grid[first + entry] += weight * strip[entry]
 
@@ -200,19 +201,17 @@ def _interpolate(
     stencils: _Stencils, grid: np.ndarray, strip: np.ndarray, sums: np.ndarray
 ) -> None:
     """Fill `sums` (points, columns) with the values on `grid`: the transpose of `_spread`."""
-    corners, taps, steps, offsets = stencils
+    corners, offsets, strip_weights, taps = stencils
     n_columns = np.uint64(sums.shape[1])
     for row in range(len(corners)):
         for entry in range(len(strip)):
             strip[entry] = 0
         for s in range(len(offsets)):
             first = np.uint64(corners[row] + offsets[s]) * n_columns
-            weight = np.float32(1)
-            for axis in range(len(taps) - 1):
-                weight *= taps[axis, steps[s, axis], row]
+            weight = strip_weights[s, row]
             for entry in range(np.uint64(len(strip))):
                 strip[entry] += weight * grid[first + entry]
-        a, b, c, d = taps[-1, 0, row], taps[-1, 1, row], taps[-1, 2, row], taps[-1, 3, row]
+        a, b, c, d = taps[0, row], taps[1, row], taps[2, row], taps[3, row]
         for column in range(n_columns):
             sums[row, column] = (
                 a * strip[column]
