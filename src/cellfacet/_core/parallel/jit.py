@@ -20,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
 # Bytes in a cache line, and in the widest vector register.
 _CACHE_LINE = 64
+# The float32 values in such a register.
+VECTOR = 16
 
 
 @cache
@@ -87,6 +89,11 @@ def kernel(function: Function) -> Function:
         with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
             compiled._cache = _KernelCache(function)
     return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """A part of a kernel that is compiled anew wherever it is called, for the constants there."""
+    return cast(Function, numba.njit(inline="always")(function))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

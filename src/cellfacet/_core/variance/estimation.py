@@ -62,7 +62,8 @@ def standard_bandwidths(space: Space) -> np.ndarray:
     They continue downward only if far outliers or wide gaps squeeze the cells into specks.
     """
     distances = cdist(space.pilot[:: -(-len(space.pilot) // _N_RADII)], space.pilot)
-    radii = [np.quantile(row[row > 0], _CELL_FRACTION) for row in distances if row.any()]
+    positive = (np.sort(row[row > 0]) for row in distances if row.any())
+    radii = [row[int(_CELL_FRACTION * len(row))] for row in positive]
     lowest = min(_LOWEST_POWER, np.floor(np.log10(_RADIUS_FRACTION * np.median(radii or [1]))))
     steps = np.arange(lowest * _PER_DECADE, _HIGHEST_POWER * _PER_DECADE + 1)
     return space.unit * 10 ** (steps / _PER_DECADE)
@@ -112,7 +113,7 @@ def variance_curves(
 
     # Maps read one bandwidth and variable at a time, so the cells are adjacent in memory.
     shape = (len(space) if sample_variance else 0, len(lengths), variables.n_columns)
-    samples = np.zeros(shape, order="F")
+    samples: np.ndarray = np.zeros(shape, backend.dtype, order="F")
 
     def summarise(columns: slice, block: KernelSums) -> tuple[slice, np.ndarray]:
         if sample_variance:

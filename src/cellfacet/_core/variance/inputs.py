@@ -13,7 +13,7 @@ import pandas as pd
 
 from cellfacet._core import checks
 from cellfacet._core.moments import Moments
-from cellfacet._core.parallel.jit import aligned_empty
+from cellfacet._core.parallel.jit import VECTOR, aligned_empty
 from cellfacet._core.parallel.matrices import dense
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
@@ -25,8 +25,7 @@ EXTREME = 1e100
 _PILOT_CELLS = 1000
 # Entries that are converted at once (4 MiB).
 _BLOCK_ENTRIES = 2**19
-# Values in the widest vector register, and in the narrowest.
-_VECTOR = 16
+# Values in the narrowest vector register.
 SHORT_VECTOR = 4
 
 
@@ -203,10 +202,13 @@ class KeyValues:
         return replace(self, variables=self.variables.subset(used), labels=labels)
 
 
-def padded(values: np.ndarray, dtype: type, vector: int = _VECTOR) -> np.ndarray:
-    """Values as the back ends take them: with one or more columns of ones, up to whole vectors."""
+def padded(values: np.ndarray, dtype: type, multiple: int | None = None) -> np.ndarray:
+    """Values as the back ends take them: with one or more columns of ones, up to whole vectors.
+
+    The columns come to a `multiple` of this, by default of the widest vector that they would fill.
+    """
     n_columns = values.shape[1]
-    multiple = SHORT_VECTOR if n_columns < vector else vector
+    multiple = multiple or (SHORT_VECTOR if n_columns < VECTOR else VECTOR)
     result = aligned_empty((len(values), (n_columns // multiple + 1) * multiple), dtype)
     result[:, :n_columns] = values
     result[:, n_columns:] = 1
@@ -242,6 +244,8 @@ def _side_by_side(blocks: Sequence[Any]) -> np.ndarray:
 
 
 def _extremes(values: np.ndarray) -> np.ndarray:
+    if values.shape[1] < VECTOR:  # NumPy is slow over short rows
+        values = np.asfortranarray(values)
     return np.array([values.min(axis=0), values.max(axis=0)])
 
 

@@ -1,7 +1,8 @@
 """The kernel sums of Nadaraya-Watson regression, and the choice of how to compute them.
 
-`base` defines the sums and what a back end offers. `kdtree` (with `grid`), `all_pairs` and
-`sampled` are the back ends. The limits below are listed in docs/reference/embedding-quality.md.
+`base` defines the sums and what a back end offers. `kdtree` is the one for few dimensions,
+with `planner`, `grid` and `blur`. `all_pairs` and `sampled` are the others, with `lists`, `binning`
+and `products`. The limits below are listed in docs/reference/embedding-quality.md.
 """
 
 import numpy as np

@@ -1,36 +1,28 @@
-"""Kernel sums over all pairs of a query and a cell, a tile of matrix products at a time."""
+"""Kernel sums over all pairs of a query and a cell, a tile of distances at a time.
 
-from collections.abc import Callable
+The tile is a float32 product. Its error would show only in the weights of cells about as near as
+the nearest, which narrow kernels must tell apart. So those few are measured again, exactly.
+"""
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from cellfacet._core.parallel.jit import kernel
-from cellfacet._core.parallel.workers import Workers, row_blocks
+from cellfacet._core.parallel.workers import Workers
 
 from ..inputs import SHORT_VECTOR, padded
-from .base import NEGLIGIBLE
-from .binning import ListBackend, Lists
-from .neighbours import product_terms, squared_distances, squared_norms, tile_rows
+from .binning import BinnedLists, Bins, position
+from .lists import ListBackend, Lists
+from .neighbours import product_factors, product_terms, squared_distances, tile_rows
+from .products import GaussianProducts
 
-# A tile of a regression, which stays in a core's own cache. In float32 it has so few cells that
-# BLAS multiplies them without first packing a copy.
-TILE_QUERIES = 192
-_TILE_CELLS = 768
-_FLOAT32_TILE_CELLS = 128
-
-# Products of coordinates resolve no bandwidth below this fraction of them.
-_RESOLUTION = 1e-6
+# Cells are measured again up to this fraction of the product's terms beyond the nearest. Further
+# out, float32 moves no weight by more than 2e-4. The second number keeps clear of underflow.
+_REMEASURED = 1e-3
+_TINY = 1e-30
+# The search for those cells skips chunks of this many.
+_CHUNK = 256
 # Exponents are held above minus this: subnormal weights would slow a product many times.
 _MAX_EXPONENT = 200
-# float32 gives weights to 1e-4 for a query within this many squared bandwidths of the centre, if no
-# factor is so large that products overflow, and the total weight is well above the smallest.
-_FLOAT32_OFFSET = 200
-_FLOAT32_FACTOR = 1e20
-_FLOAT32_WEIGHT = 1e-12
-
-# Powers of 2 are quicker than those of e.
-_LOG2_E = 1 / np.log(2)
 
 
 class AllPairs(ListBackend):
@@ -52,26 +44,32 @@ class AllPairs(ListBackend):
         self._points = points
         self._queries = points if queries is None else queries
         self._terms = product_terms(points)
-        self._tile_cells = np.tile(np.arange(n_cells, dtype=np.uint32), tile_rows(n_cells))
+        self._cells = np.arange(n_cells, dtype=np.uint32)
         self._unit_weights = np.ones(n_cells, np.float32)
+        if queries is None:
+            self._float32_terms = np.ascontiguousarray(self._terms.T, np.float32)
+            self._float32_factors = product_factors(points[self._query_cells]).astype(np.float32)
 
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
         own = self._query_cells[block]
         tile, nearest = squared_distances(self._points[own], self._terms, own)
         starts = np.arange(len(tile) + 1) * tile.shape[1]
-        return nearest, [Lists(starts, self._tile_cells, tile.ravel(), self._unit_weights)]
+        return nearest, [Lists(starts, self._cells, tile.ravel(), self._unit_weights)]
+
+    def _binned_lists(self, block: slice, bins: Bins) -> tuple[np.ndarray, list[BinnedLists]]:
+        own = self._query_cells[block]
+        tile = self._float32_factors[block] @ self._float32_terms
+        tile[np.arange(len(own)), own] = np.inf
+        nearest = np.empty(len(own))
+        _to_positions(tile.view(np.int32), self._points[own], self._points, bins, nearest)
+        starts = np.arange(len(tile) + 1) * tile.shape[1]
+        positions = tile.view(np.uint32).ravel()
+        return nearest, [BinnedLists(starts, self._cells, positions, self._unit_weights)]
 
     def _means(self, values: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
         products = GaussianProducts(self._points, self._queries, bandwidths)
         columns = padded(values, self.dtype, SHORT_VECTOR)  # BLAS needs no more
-        sums = np.zeros((len(self._queries), columns.shape[1]))
-        if self.dtype == np.float32:
-            products.fill_central_sums(columns, sums, self._workers)
-
-        def task(rows: np.ndarray) -> None:
-            sums[rows] = products.shifted_sums(rows, columns, slice(None))
-
-        self._workers.run(task, _query_tiles(~(sums[:, -1] > _FLOAT32_WEIGHT)))
+        sums = products.sums(columns, self._workers)
         return sums[:, : values.shape[1]] / sums[:, -1:]
 
 
@@ -81,119 +79,71 @@ class ExactPairs(AllPairs):
     dtype: type = np.float64
     max_columns = 255
 
-    def _adder(self, values: np.ndarray, bandwidths: np.ndarray) -> Callable[..., None]:
-        def add(lists: Lists, squared_nearest: np.ndarray, sums: np.ndarray) -> None:
-            shifted = lists.squared_distances.reshape(len(sums), -1) - squared_nearest[:, None]
-            own = np.isinf(shifted).nonzero()
-            for b, bandwidth in enumerate(bandwidths):
-                weights = np.minimum(shifted, _MAX_EXPONENT * bandwidth**2)
-                weights /= -(bandwidth**2)
-                np.exp(weights, out=weights)
-                weights[own] = 0
-                sums[:, b] = weights @ values
-
-        return add
-
-
-class GaussianProducts:
-    """The kernel's exponents as a matrix product, for bandwidths per query and dimension.
-
-    With precisions `p = 1 / bandwidth^2`, the exponent of cell x at query u is `p.x^2 - 2 (p u).x`
-    plus an offset `p.u^2`, which cancels in a mean. So a query far from all cells loses no digits.
-    """
-
-    def __init__(self, points: np.ndarray, queries: np.ndarray, bandwidths: np.ndarray) -> None:
-        is_isotropic = bandwidths.shape[1] == 1
-        magnitudes = abs(np.clip(queries, points.min(axis=0), points.max(axis=0)))
-        if is_isotropic:
-            magnitudes = np.linalg.norm(magnitudes, axis=1, keepdims=True)
-        self.bandwidths = np.maximum(bandwidths, _RESOLUTION * magnitudes)
-        precisions = self.bandwidths**-2.0
-        self._terms = np.column_stack(
-            [points, squared_norms(points) if is_isotropic else points**2]
-        )
-        self._factors = np.hstack([-2 * precisions * queries, precisions])
-        self._offsets = (precisions * queries**2).sum(axis=1)
-
-    def shifted_sums(
-        self, rows: np.ndarray, values: np.ndarray, cells: np.ndarray | slice
+    def _fill_sums(
+        self, block: slice, values: np.ndarray, bandwidths: np.ndarray, sums: np.ndarray
     ) -> np.ndarray:
-        """These queries' sums (rows, columns) over some cells, by a running log-sum-exp."""
-        factors = self._factors[rows]
-        terms = self._terms[cells]
-        values = values[cells]
-        sums = np.zeros((len(rows), values.shape[1]))
-        shifts: np.ndarray = np.full(len(rows), np.inf)
-        for tile in row_blocks(len(terms), TILE_QUERIES * _TILE_CELLS // len(rows)):
-            exponents = factors @ terms[tile].T
-            new_shifts = np.minimum(shifts, exponents.min(axis=1))
-            sums *= np.exp(new_shifts - shifts)[:, None]
-            shifts = new_shifts
-            sums += shifted_weights(exponents, shifts, 1.0, values.dtype) @ values[tile]
-        return sums
-
-    def fill_central_sums(self, values: np.ndarray, sums: np.ndarray, workers: Workers) -> None:
-        """Fill the sums of the queries near the centre, twice as fast: in float32 and unshifted."""
-        units = abs(self._terms).max(axis=0) + np.finfo(float).tiny
-        terms = np.column_stack([self._terms / units, np.ones(len(self._terms))])
-        terms = terms.astype(np.float32, order="C")
-        factors = np.column_stack([self._factors * units, self._offsets]) * -_LOG2_E
-
-        def task(rows: np.ndarray) -> None:
-            tile_factors = np.ascontiguousarray(factors[rows].T, np.float32)
-            sums[rows] = _float32_sums(tile_factors, terms, values).T
-
-        is_safe = (self._offsets < _FLOAT32_OFFSET) & (abs(factors).max(axis=1) < _FLOAT32_FACTOR)
-        workers.run(task, _query_tiles(is_safe))
-
-
-def shifted_weights(
-    squared: np.ndarray, shifts: np.ndarray, bandwidth: float, dtype: DTypeLike
-) -> np.ndarray:
-    """`exp((shift - squared) / bandwidth^2)`, for a tile (queries, cells) and a shift per query."""
-    weights = np.empty(squared.shape, dtype)
-    _log2_weights(squared, shifts, bandwidth**-2, weights)
-    return np.exp2(weights, out=weights)
-
-
-def _query_tiles(wanted: np.ndarray) -> list[np.ndarray]:
-    rows = np.flatnonzero(wanted)
-    return [rows[tile] for tile in row_blocks(len(rows), TILE_QUERIES)]
+        own = self._query_cells[block]
+        tile, nearest = squared_distances(self._points[own], self._terms, own)
+        shifted = tile - nearest[:, None]
+        for b, bandwidth in enumerate(bandwidths):
+            weights = np.minimum(shifted, _MAX_EXPONENT * bandwidth**2)
+            weights /= -(bandwidth**2)
+            np.exp(weights, out=weights)
+            weights[np.arange(len(own)), own] = 0
+            sums[:, b] = weights @ values
+        return nearest
 
 
 @kernel
-def _log2_weights(
-    squared: np.ndarray, shifts: np.ndarray, precision: float, out: np.ndarray
+def _to_positions(
+    tile: np.ndarray,
+    queries: np.ndarray,
+    points: np.ndarray,
+    bins: Bins,
+    squared_nearest: np.ndarray,
 ) -> None:
-    """Fill `out` (queries, cells) with the base-2 logarithms of `shifted_weights`."""
-    for i, shift in enumerate(shifts):
-        for j in range(squared.shape[1]):
-            out[i, j] = max((shift - squared[i, j]) * precision, -NEGLIGIBLE) * _LOG2_E
+    """Replace the float32 squared distances in `tile` (queries, points) by their `position`.
 
+    Fills `squared_nearest` (queries,). The distances come as their bits, which have the same order
+    and, unlike floats, a minimum that is vectorised.
+    """
+    n_points = np.uint64(len(points))  # unsigned indices need no check for wrapping around
+    minima = np.empty(-(-len(points) // _CHUNK), np.int32)
+    near = np.empty(len(points), np.uint64)
+    exact = np.empty(len(points))
+    for i in range(len(tile)):
+        least = tile[i, 0]
+        for chunk in range(len(minima)):
+            start = np.uint64(chunk * _CHUNK)
+            chunk_least = tile[i, start]
+            for j in range(start, min(start + np.uint64(_CHUNK), n_points)):
+                chunk_least = min(chunk_least, tile[i, j])
+            minima[chunk] = chunk_least
+            least = min(least, chunk_least)
+        roughly_nearest = magnitude = np.float64(np.int32(max(least, 0)).view(np.float32))
+        for axis in range(points.shape[1]):
+            magnitude += queries[i, axis] ** 2
+        limit = np.float32(roughly_nearest + _REMEASURED * magnitude + _TINY).view(np.int32)
 
-@kernel
-def _float32_sums(factors: np.ndarray, terms: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """`values.T @ 2^(terms @ factors)`, which is (columns, queries), a tile of cells at a time."""
-    sums = np.zeros((values.shape[1], factors.shape[1]))
-    for first in range(0, len(terms), _FLOAT32_TILE_CELLS):
-        weights = np.dot(terms[first : first + _FLOAT32_TILE_CELLS], factors)
-        _exp2_in_place(weights.ravel())
-        part = np.dot(values[first : first + _FLOAT32_TILE_CELLS].T, weights)
-        for column in range(len(sums)):
-            for query in range(sums.shape[1]):
-                sums[column, query] += part[column, query]
-    return sums
+        n_near = 0
+        nearest = np.inf
+        for chunk in range(len(minima)):
+            if minima[chunk] > limit:
+                continue
+            start = np.uint64(chunk * _CHUNK)
+            for j in range(start, min(start + np.uint64(_CHUNK), n_points)):
+                if tile[i, j] <= limit:
+                    squared = 0.0
+                    for axis in range(points.shape[1]):
+                        squared += (queries[i, axis] - points[j, axis]) ** 2
+                    near[n_near] = j
+                    exact[n_near] = squared
+                    n_near += 1
+                    nearest = min(nearest, squared)
 
-
-@kernel
-def _exp2_in_place(powers: np.ndarray) -> None:
-    """Replace each float32 x by `2^x`, to 3e-6: its fraction by a series, and the rest by bits."""
-    real = np.float32
-    for i in range(len(powers)):
-        x = max(powers[i], real(-2 * NEGLIGIBLE))
-        whole = np.floor(x + real(0.5))
-        t = (x - whole) * real(1 / _LOG2_E)
-        series = real(1 / 120)
-        for coefficient in real(1 / 24), real(1 / 6), real(1 / 2), real(1), real(1):
-            series = series * t + coefficient
-        powers[i] = series * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+        squared_nearest[i] = nearest
+        for j in range(n_points):
+            squared = np.float64(np.int32(tile[i, j]).view(np.float32))
+            tile[i, j] = position(squared - nearest, bins)
+        for k in range(n_near):
+            tile[i, near[k]] = position(exact[k] - nearest, bins)

@@ -39,12 +39,11 @@ class KernelSums:
     bandwidth_slice: slice
     bandwidths: np.ndarray
     squared_nearest: np.ndarray
+    """(queries,). It is empty for a grid's sums, which are not shifted and hold the query too."""
     own_values: np.ndarray
     """(queries, columns)."""
     sums: np.ndarray
     """(queries, bandwidths, columns). A total weight of 0 marks sums that come in another block."""
-    is_shifted: bool = True
-    """Whether the nearest cell has a weight of 1. A grid's sums need no shift."""
 
     def errors(self, groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Weighted sums of squared errors by group of queries: (2, groups, bandwidths, columns).
@@ -57,11 +56,10 @@ class KernelSums:
 
     def add_errors(self, groups: np.ndarray, weights: np.ndarray, errors: np.ndarray) -> None:
         """Add to `errors`, which may be only the first kind, and only the first columns."""
-        others = self.sums[..., -1].astype(float)
-        if self.is_shifted:
-            shifts = self.squared_nearest[:, None] / self.bandwidths**2
-            others *= np.exp(-np.minimum(shifts, NEGLIGIBLE)) * (shifts < NEGLIGIBLE)
-        _add_errors(self.sums, self.own_values, others, groups, weights, errors)
+        _add_errors(
+            self.sums, self.own_values, self.squared_nearest, self.bandwidths, groups, weights,
+            errors,
+        )  # fmt: skip
 
     def cell_errors(self) -> np.ndarray:
         """`errors` with each query as a group of its own."""
@@ -118,21 +116,30 @@ class Backend(ABC):
 def _add_errors(
     sums: np.ndarray,
     own_values: np.ndarray,
-    others: np.ndarray,
+    squared_nearest: np.ndarray,
+    bandwidths: np.ndarray,
     groups: np.ndarray,
     weights: np.ndarray,
     errors: np.ndarray,
 ) -> None:
-    """`KernelSums.add_errors`. `others` (queries, bandwidths) is the unshifted weight W."""
+    """`KernelSums.add_errors`. The sums give one of the two residuals, and a factor the other."""
     for i in range(sums.shape[0]):
         group = np.uint64(groups[i])
         for b in range(sums.shape[1]):
             total = sums[i, b, -1]
             if total == 0:
                 continue
-            factor = weights[i] * (others[i, b] / (1 + others[i, b])) ** 2
+            published = held_out = weights[i]
+            if len(squared_nearest):
+                shift = squared_nearest[i] / bandwidths[b] ** 2
+                others = total * np.exp(-shift) if shift < NEGLIGIBLE else 0.0
+                published *= (others / (1 + others)) ** 2
+            else:
+                held_out *= (total / (total - 1)) ** 2
             for kind in range(len(errors)):
+                factor = held_out if kind else published
+                if factor == 0:
+                    continue
                 for column in range(errors.shape[3]):
                     residual = own_values[i, column] - sums[i, b, column] / total
                     errors[kind, group, b, column] += factor * residual * residual
-                factor = weights[i]

@@ -7,7 +7,9 @@ neighbours directly. So dense clusters, empty space and far outliers each cost w
 
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property, partial
+from itertools import chain, takewhile
 from threading import Event
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,23 +17,32 @@ from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 from ..inputs import SHORT_VECTOR, padded
-from .all_pairs import TILE_QUERIES, GaussianProducts
 from .base import MARGIN, Backend, KernelSums, RangeSummariser, Summary
-from .grid import Grid, plan_grids
+from .grid import BLOCK_ENTRIES, Grid
 from .neighbours import over_neighbours
-from .tree import Tree, bounding_box, find_maxima, find_nearest, search
+from .planner import plan_grids, shared_grids
+from .products import TILE_QUERIES, GaussianProducts
+from .tree import Tree, axes, bounding_box, find_maxima, find_nearest, search
 
 # Accuracy: the most weight that a query drops, were all cells just beyond the cut-off. A grid's
 # error is relative to the kernel's peak, so a query whose other cells weigh little does without.
 _DROPPED_WEIGHT = 1e-3
 _MIN_GRID_WEIGHT = 0.5
 
-# Memory: sums held by a task (1 MiB), and values by a call (128 MiB).
-_TASK_ENTRIES = 2**18
+# Memory: values held by a call (128 MiB).
 _VALUE_ENTRIES = 2**25
-# Queries per task of the search for nearest cells, and leaves per task of that for ranges.
-_TASK_QUERIES = 5000
+# The fewest and the most queries per task without a grid, and leaves per task for ranges.
+_MIN_TASK_QUERIES = 256
+_TASK_QUERIES = 2000
 _TASK_LEAVES = 64
+
+
+class _GridJob(NamedTuple):
+    """One grid, for the queries in the last of `boxes` that are in none of the others."""
+
+    bandwidth_slice: slice
+    boxes: np.ndarray
+    """(boxes, 2, dimensions)."""
 
 
 class KDTreeBackend(Backend):
@@ -47,94 +58,41 @@ class KDTreeBackend(Backend):
             self._queries = Tree.of(queries, workers)
         self._leaves_out = queries is None
         self._own_rows = np.arange(len(points)) if queries is None else np.full(len(queries), -1)
-        self._max_exponent = np.log(len(points) / _DROPPED_WEIGHT)
+        self._bounds = bounding_box(self._cells, self._queries)
+        self._cut_off = np.sqrt(np.log(len(points) / _DROPPED_WEIGHT))  # in bandwidths
         # Many variables take several calls, at the same bandwidths.
         self._plan = cache(partial(plan_grids, self._cells, self._queries))
 
     @cached_property
     def squared_nearest(self) -> np.ndarray:
-        points = self._queries.points
-        found = np.empty(len(points))
-
-        def task(rows: slice) -> None:
-            find_nearest(self._cells, points[rows], self._own_rows[rows], found[rows])
-
-        self._workers.run(task, row_blocks(len(points), _TASK_QUERIES))
-        return found
+        blocks = row_blocks(len(self._own_rows), _TASK_QUERIES)
+        return np.concatenate(list(self._workers.map(self._squared_nearest, blocks)))
 
     def sums(
         self, values: np.ndarray, bandwidths: np.ndarray, summarise: Callable[[KernelSums], Summary]
     ) -> Iterator[Summary]:
-        cells = self._cells
-        queries = self._queries
-        nearest = self.squared_nearest
-        values = values.take(cells.order, axis=0)
-        n_columns = values.shape[1]
-        radii = np.sqrt(self._max_exponent) * bandwidths
-        pending = np.ones((len(bandwidths), len(nearest)), bool)  # not served by any grid
+        values = values.take(self._cells.order, axis=0)
+        pending = np.ones((len(bandwidths), len(self._own_rows)), bool)  # not served by any grid
         abandoned = Event()
 
-        def finish(
-            rows: slice | np.ndarray,
-            part: slice,
-            own: np.ndarray,
-            sums: np.ndarray,
-            is_shifted: bool,
-        ) -> Summary:
-            block = KernelSums(
-                queries.order[rows], part, bandwidths[part], nearest[rows], own, sums, is_shifted
-            )
-            return summarise(block)
+        def by_grid(job: _GridJob) -> list[Summary]:
+            blocks = self._grid_sums(job, values, bandwidths, pending)
+            return list(map(summarise, takewhile(lambda _: not abandoned.is_set(), blocks)))
 
-        def grid_jobs(b: int) -> list[tuple[int, np.ndarray]]:
-            """Each box after those before it, which take the queries where boxes overlap."""
-            boxes = self._plan(bandwidths[b], radii[b], n_columns)
-            return [(b, boxes[: last + 1]) for last in range(len(boxes))]
+        def by_neighbours(rows: np.ndarray) -> Summary:
+            return summarise(self._direct_sums(rows, values, bandwidths, pending))
 
-        def by_grid(job: tuple[int, np.ndarray]) -> list[Summary]:
-            b, boxes = job
-            lower, upper = box = boxes[-1]
-            overlaps = ((boxes[:, 0] <= upper) & (boxes[:, 1] >= lower)).all(axis=1)
-            served = _rows_of_last_box(queries, _spans(queries, box, 0.0), boxes[overlaps])
-            outer_box = np.clip([lower - radii[b], upper + radii[b]], *bounding_box(cells, queries))
-            sources = _rows_of_last_box(cells, _spans(cells, box, radii[b]), outer_box[None])
-            grid = Grid(cells.points, values, sources, box, outer_box, bandwidths[b])
-            summaries = []
-            for block in row_blocks(len(served), _TASK_ENTRIES // n_columns):
-                if abandoned.is_set():
-                    break
-                rows = served[block]
-                sums = grid.read(queries.points.take(rows, axis=0))
-                own = values[:0]
-                if self._leaves_out:
-                    own = values.take(rows, axis=0)
-                    sums -= own
-                pending[b, rows] = is_light = sums[:, -1] < _MIN_GRID_WEIGHT
-                sums[is_light, -1] = 0
-                summaries.append(
-                    finish(rows, slice(b, b + 1), own, sums[:, None], is_shifted=False)
-                )
-            return summaries
-
-        def by_neighbours(rows: slice) -> Summary:
-            wanted = pending[:, rows].T.copy()
-            n_bandwidths = np.flatnonzero(wanted.any(axis=0)).max(initial=0) + 1
-            sums = np.zeros((len(wanted), n_bandwidths, n_columns), self.dtype)
-            _sum_neighbours(
-                cells, values, queries.points[rows], self._own_rows[rows], nearest[rows], wanted,
-                bandwidths, self._max_exponent, sums,
-            )  # fmt: skip
-            own = values[rows] if self._leaves_out else values[:0]
-            return finish(rows, slice(0, n_bandwidths), own, sums, is_shifted=True)
-
-        plans = self._workers.map(grid_jobs, range(len(bandwidths)))
+        jobs = self._grid_jobs(bandwidths, values.shape[1])
         try:
-            for summaries in self._workers.map(by_grid, [job for jobs in plans for job in jobs]):
+            for summaries in self._workers.map(by_grid, jobs):
                 yield from summaries
         finally:  # a large box takes seconds, which Ctrl-C should not wait for
             abandoned.set()
-        task_rows = max(_TASK_ENTRIES // (len(bandwidths) * n_columns), 256)
-        yield from self._workers.map(by_neighbours, row_blocks(len(nearest), task_rows))
+        # Each of the cells is in one of these blocks, which tell its `squared_nearest`.
+        rows = np.flatnonzero(pending.any(axis=0) | self._leaves_out)
+        task_rows = max(BLOCK_ENTRIES // (len(bandwidths) * values.shape[1]), _MIN_TASK_QUERIES)
+        blocks = row_blocks(len(rows), min(task_rows, _TASK_QUERIES))
+        yield from self._workers.map(by_neighbours, [rows[block] for block in blocks])
 
     def ranges(
         self, values: np.ndarray, radii: np.ndarray, summarise: RangeSummariser[Summary]
@@ -154,6 +112,69 @@ class KDTreeBackend(Backend):
             return summarise(cells, (found[: len(ordered)] + found[len(ordered) :]).T)
 
         return self._workers.map(task, row_blocks(len(all_leaves), _TASK_LEAVES))
+
+    def _squared_nearest(self, rows: slice | np.ndarray) -> np.ndarray:
+        queries = self._queries.points[rows]
+        found = np.empty(len(queries))
+        find_nearest(self._cells, queries, self._own_rows[rows], found)
+        return found
+
+    def _grid_jobs(self, bandwidths: np.ndarray, n_columns: int) -> list[_GridJob]:
+        """The grids that these bandwidths get, roughly from the slowest to the quickest."""
+
+        def plan(b: int) -> list[_GridJob]:
+            boxes = self._plan(bandwidths[b], self._cut_off * bandwidths[b], n_columns)
+            return [_GridJob(slice(b, b + 1), boxes[: last + 1]) for last in range(len(boxes))]
+
+        shared = shared_grids(self._bounds, bandwidths, n_columns)
+        narrower = range(shared[0].start if shared else len(bandwidths))
+        # Where no box has a grid, none would have one at a narrower bandwidth either.
+        plans = list(takewhile(len, self._workers.map(plan, reversed(narrower), ahead=1)))
+        jobs = [_GridJob(run, self._queries.boxes[:1]) for run in shared]
+        return jobs + list(chain.from_iterable(reversed(plans)))
+
+    def _grid_sums(
+        self, job: _GridJob, values: np.ndarray, bandwidths: np.ndarray, pending: np.ndarray
+    ) -> Iterator[KernelSums]:
+        """Yield the sums of a job's queries, and strike them off `pending` (bandwidths, rows)."""
+        cells = self._cells
+        queries = self._queries
+        run, boxes = job
+        bandwidths = bandwidths[run]
+        radius = self._cut_off * bandwidths[-1]
+        lower, upper = box = boxes[-1]
+        overlaps = ((boxes[:, 0] <= upper) & (boxes[:, 1] >= lower)).all(axis=1)
+        served = _rows_of_last_box(queries, _spans(queries, box, 0.0), boxes[overlaps])
+        outer_box = np.clip([lower - radius, upper + radius], *self._bounds)
+        sources = _rows_of_last_box(cells, _spans(cells, box, radius), outer_box[None])
+        grid = Grid(cells.points, values, sources, outer_box, bandwidths)
+        for block in row_blocks(len(served), BLOCK_ENTRIES // (len(bandwidths) * values.shape[1])):
+            rows = served[block]
+            sums = grid.read(queries.points.take(rows, axis=0))
+            own_weight = 1 if self._leaves_out else 0
+            is_light = sums[..., -1] < own_weight + _MIN_GRID_WEIGHT
+            pending[run, rows] = is_light.T
+            sums[is_light, -1] = 0
+            own = self._own_values(values, rows)
+            yield KernelSums(queries.order[rows], run, bandwidths, np.empty(0), own, sums)
+
+    def _direct_sums(
+        self, rows: np.ndarray, values: np.ndarray, bandwidths: np.ndarray, pending: np.ndarray
+    ) -> KernelSums:
+        """The sums of these queries at the bandwidths for which they are `pending`."""
+        wanted = pending.take(rows, axis=1)
+        run = slice(0, np.flatnonzero(wanted.any(axis=1)).max(initial=0) + 1)
+        nearest = self._squared_nearest(rows)
+        sums = np.zeros((len(rows), run.stop, values.shape[1]), self.dtype)
+        _sum_neighbours(
+            self._cells, values, self._queries.points.take(rows, axis=0), self._own_rows[rows],
+            nearest, wanted[run], bandwidths[run], self._cut_off**2, sums,
+        )  # fmt: skip
+        own = self._own_values(values, rows)
+        return KernelSums(self._queries.order[rows], run, bandwidths[run], nearest, own, sums)
+
+    def _own_values(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return values.take(rows, axis=0) if self._leaves_out else values[:0]
 
     def _means(self, values: np.ndarray, bandwidths: np.ndarray) -> np.ndarray:
         if bandwidths.size > 1:
@@ -175,7 +196,7 @@ class KDTreeBackend(Backend):
         products = GaussianProducts(points, queries, bandwidths)
         nearest = over_neighbours(points, queries, 1, lambda _, cells: cells[:, 0], self._workers)
         shifts = (((points[nearest] - queries) / products.bandwidths) ** 2).sum(axis=1)
-        radii = MARGIN * products.bandwidths * np.sqrt(shifts + self._max_exponent)[:, None]
+        radii = MARGIN * products.bandwidths * np.sqrt(shifts + self._cut_off**2)[:, None]
         means = np.empty((len(queries), values.shape[1]))
 
         def task(rows: np.ndarray) -> None:
@@ -208,7 +229,7 @@ def _rows_of_last_box(tree: Tree, spans: np.ndarray, boxes: np.ndarray) -> np.nd
         for row in range(spans[span, 0], spans[span, 1]):
             for box in range(len(boxes)):
                 is_inside = True
-                for axis in range(boxes.shape[2]):
+                for axis in axes(boxes.shape[2]):
                     is_inside &= boxes[box, 0, axis] <= points[row, axis] <= boxes[box, 1, axis]
                 if is_inside:
                     rows[n_rows] = row
@@ -229,7 +250,7 @@ def _sum_neighbours(
     max_exponent: float,
     sums: np.ndarray,
 ) -> None:
-    """Fill `sums` (queries, bandwidths, columns) where `wanted` (queries, bandwidths) is true.
+    """Fill `sums` (queries, bandwidths, columns) where `wanted` (bandwidths, queries) is true.
 
     One search per query lists its neighbours at the widest bandwidth, apart from its own row. The
     list then shrinks as the bandwidth falls.
@@ -241,7 +262,7 @@ def _sum_neighbours(
     weights = np.empty(len(points), np.float32)
     for i in range(len(queries)):
         widest = len(bandwidths) - 1
-        while widest >= 0 and not wanted[i, widest]:
+        while widest >= 0 and not wanted[widest, i]:
             widest -= 1
         if widest < 0:
             continue
@@ -250,7 +271,7 @@ def _sum_neighbours(
         for span in range(search(cells, queries[i], queries[i], squared_radius, found)):
             for row in range(np.uint64(found[span, 0]), np.uint64(found[span, 1])):
                 total = 0.0
-                for axis in range(points.shape[1]):
+                for axis in axes(points.shape[1]):
                     total += (queries[i, axis] - points[row, axis]) ** 2
                 neighbours[n_listed] = row
                 squared[n_listed] = total
@@ -267,14 +288,16 @@ def _sum_neighbours(
                 squared[n_kept] = squared[j]
                 n_kept += (squared[j] - shift) * precision <= max_exponent
             n_listed = n_kept
-            if wanted[i, b]:
-                for j in range(n_listed):
-                    weights[j] = _exp_minus((squared[j] - shift) * precision)
-                for j in range(n_listed):
-                    row = neighbours[j]
-                    weight = weights[j]
-                    for column in range(values.shape[1]):
-                        sums[i, b, column] += weight * values[row, column]
+            if not wanted[b, i]:
+                continue
+            weights[0] = 1
+            for j in range(n_listed if n_listed > 1 else 0):
+                weights[j] = _exp_minus((squared[j] - shift) * precision)
+            for j in range(n_listed):
+                row = neighbours[j]
+                weight = weights[j]
+                for column in range(values.shape[1]):
+                    sums[i, b, column] += weight * values[row, column]
 
 
 @kernel

@@ -16,8 +16,7 @@ from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 from ..inputs import Scaling, Space
-from .all_pairs import shifted_weights
-from .binning import ListBackend, Lists
+from .lists import ListBackend, Lists
 from .neighbours import (
     Pairs,
     RadiusSearch,
@@ -27,6 +26,7 @@ from .neighbours import (
     squared_distances,
     tile_rows,
 )
+from .products import shifted_weights
 from .tree import TREE_DIMS
 
 # Shells: about how many near cells count exactly, which is also the size of each shell's sample,
@@ -135,7 +135,7 @@ class SampledClusters(ListBackend):
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
         cells, weights, tile, nearest = self._tile(self._query_cells[block])
         starts = np.arange(len(tile) + 1) * len(cells)
-        return nearest, [Lists(starts, np.tile(cells, len(tile)), tile.ravel(), weights)]
+        return nearest, [Lists(starts, cells, tile.ravel(), weights)]
 
     def _tile(self, own: np.ndarray) -> tuple[np.ndarray, ...]:
         """For queries of one cluster: its sample, all cells' weights, and `squared_distances`."""
@@ -205,8 +205,11 @@ class SampledShells(ListBackend):
         self._nearest = np.min(list(workers.map(Lists.minima, self._shells)), axis=0)
 
     def _lists(self, block: slice) -> tuple[np.ndarray, list[Lists]]:
-        edges = slice(block.start, block.stop + 1)
-        shells = [lists._replace(starts=lists.starts[edges]) for lists in self._shells]
+        shells = []
+        for all_starts, cells, squared, weights in self._shells:
+            starts = all_starts[block.start : block.stop + 1]
+            entries = slice(starts[0], starts[-1])
+            shells.append(Lists(starts - starts[0], cells[entries], squared[entries], weights))
         return self._nearest[block], shells
 
 

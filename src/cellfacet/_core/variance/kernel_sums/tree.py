@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.jit import inlined, kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 # A grid grows as a power of the dimensions, and beyond this many costs more than all pairs.
@@ -65,6 +65,12 @@ def bounding_box(first: Tree, second: Tree) -> np.ndarray:
     return np.array([corners.min(axis=0), corners.max(axis=0)])
 
 
+@inlined
+def axes(n_dims: int) -> range:
+    """`range(n_dims)`, with a bound that lets the compiler unroll the loop."""
+    return range(min(n_dims, TREE_DIMS))
+
+
 @kernel
 def _split(tree: Tree, nodes: np.ndarray) -> None:
     """Fill these nodes' boxes, and halve the rows of those with children along the widest axis."""
@@ -73,7 +79,7 @@ def _split(tree: Tree, nodes: np.ndarray) -> None:
         start = spans[node, 0]
         stop = spans[node, 1]
         widest = int(np.int64(0))  # a literal would compile the call below twice
-        for axis in range(points.shape[1]):
+        for axis in axes(points.shape[1]):
             low = np.inf
             high = -np.inf
             for row in range(np.uint64(start), np.uint64(stop)):  # unsigned: no check for negatives
@@ -109,7 +115,7 @@ def _quickselect(
         edge = np.uint64(start)
         for row in range(np.uint64(start), np.uint64(stop)):  # Lomuto's partition, without a branch
             is_low = points[row, axis] < pivot if is_new_pivot else not points[row, axis] > pivot
-            for each in range(points.shape[1]):
+            for each in axes(points.shape[1]):
                 points[edge, each], points[row, each] = points[row, each], points[edge, each]
             order[edge], order[row] = order[row], order[edge]
             edge += np.uint64(is_low)
@@ -135,7 +141,7 @@ def search(
     n_found = node = 0
     while True:
         nearest = farthest = 0.0
-        for axis in range(len(lower)):
+        for axis in axes(len(lower)):
             low = boxes[node, 0, axis]
             high = boxes[node, 1, axis]
             nearest += max(low - upper[axis], lower[axis] - high, 0.0) ** 2
@@ -177,12 +183,12 @@ def find_nearest(tree: Tree, queries: np.ndarray, own_rows: np.ndarray, found: n
             if left >= len(spans):
                 for row in range(spans[node, 0], spans[node, 1]):
                     squared = np.inf if row == own_rows[i] else 0.0
-                    for axis in range(points.shape[1]):
+                    for axis in axes(points.shape[1]):
                         squared += (queries[i, axis] - points[row, axis]) ** 2
                     best = min(best, squared)
                 continue
             to_left = to_right = 0.0
-            for axis in range(points.shape[1]):
+            for axis in axes(points.shape[1]):
                 x = queries[i, axis]
                 to_left += max(boxes[left, 0, axis] - x, x - boxes[left, 1, axis], 0.0) ** 2
                 to_right += (
@@ -222,7 +228,7 @@ def find_maxima(
         for i in range(size):
             best[i] = values[start + i]
             reached = min(reached, best[i])
-            for axis in range(points.shape[1]):
+            for axis in axes(points.shape[1]):
                 own[axis, i] = points[start + i, axis]
         for b, squared_radius in enumerate(squared_radii):
             stack[0] = 0
@@ -233,7 +239,7 @@ def find_maxima(
                 if node_maxima[node] <= reached:
                     continue
                 nearest = farthest = 0.0
-                for axis in range(points.shape[1]):
+                for axis in axes(points.shape[1]):
                     ahead = boxes[node, 0, axis] - boxes[leaf, 1, axis]
                     behind = boxes[leaf, 0, axis] - boxes[node, 1, axis]
                     nearest += max(ahead, behind, 0.0) ** 2
@@ -250,7 +256,7 @@ def find_maxima(
                         value = values[row]
                         if value <= reached:
                             continue
-                        for axis in range(points.shape[1]):
+                        for axis in axes(points.shape[1]):
                             other[axis] = points[row, axis]
                         x, y, z = other[0], other[1], other[2]
                         for i in range(size):
