@@ -19,6 +19,7 @@ from cellfacet._adata.records.covariates import (
 )
 from cellfacet._adata.records.wasserstein import FittedGroups
 from cellfacet._core import checks, stats
+from cellfacet._core.parallel import blas
 from cellfacet._core.parallel.workers import threads
 from cellfacet._docs import shared_parameters
 
@@ -166,14 +167,15 @@ def wasserstein_covariates(
         n_permutations=n_permutations,
         rng=store.seed(rng),
     )
-    scores, points = _without_size_bias(fit)
     thinned = cache(partial(_thinned_scores, fit, seed))
     of_embedding = fit.record.params.use_rep is not None
     parts: list[Tables] = []
-    for found in _observations(fit, params, scores):
-        table, samples = run_tests(found, thinned, n_permutations, seed, points, of_embedding)
-        table["n_missing"] = len(fit.names) - found.study.design.averaging.nnz
-        parts.append((table, samples))
+    with blas.serial():  # on matrices this small, its threads cost more than they save
+        scores, points = _without_size_bias(fit)
+        for found in _observations(fit, params, scores):
+            table, samples = run_tests(found, thinned, n_permutations, seed, points, of_embedding)
+            table["n_missing"] = len(fit.names) - found.study.design.averaging.nnz
+            parts.append((table, samples))
     fit.result.attach(WassersteinCovariates(params=params, **joined(parts)))
 
 

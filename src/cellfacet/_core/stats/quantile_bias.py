@@ -57,7 +57,13 @@ def unbiased_scores(
 
     def axes(rows: np.ndarray) -> np.ndarray:
         weighted = roots * centred(rows)
-        own = randomized_svd(weighted, len(components), n_oversamples=_SUBSPACE, random_state=0)[2]
+        _, _, own = randomized_svd(
+            weighted,
+            len(components),
+            n_oversamples=min(len(rows), _SUBSPACE),
+            n_iter="auto" if len(rows) > _SUBSPACE else 0,
+            random_state=0,
+        )
         left, _, right = np.linalg.svd(own @ weighted.T @ (roots * scores), full_matrices=False)
         return own.T @ left @ right
 
