@@ -14,6 +14,8 @@ from . import _atlas
 from ._watching import seconds, seconds_and_gib
 
 SIZES = 1000, 100_000, 1_000_000
+# A shorter call is repeated, since loading a kernel or a stall of the machine would dominate it.
+REPEATED_SECONDS = 2
 
 
 def draw(plot: Callable) -> None:
@@ -28,8 +30,15 @@ def calls(adata: AnnData) -> Iterator[tuple[str, Callable]]:
     yield from _atlas.on_arrays(adata).items()
 
 
+def cost(call: Callable) -> tuple[float, float]:
+    """The seconds of the quickest call, and the GiB of the first."""
+    first, gib = seconds_and_gib(call)
+    later = [seconds(call) for _ in range(2 if first < REPEATED_SECONDS else 0)]
+    return min([first, *later]), gib
+
+
 def measure(n_cells: int) -> dict[str, tuple[float, float]]:
-    return {name: seconds_and_gib(call) for name, call in calls(_atlas.atlas(n_cells))}
+    return {name: cost(call) for name, call in calls(_atlas.atlas(n_cells))}
 
 
 def rows(files: list[Path]) -> Iterator[dict[str, str]]:

@@ -1,3 +1,4 @@
+import gc
 from functools import cache
 from pathlib import Path
 
@@ -8,6 +9,10 @@ import pytest
 from anndata import AnnData, read_h5ad
 
 matplotlib.use("agg")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the objects of the libraries
 
 
 @pytest.fixture

@@ -190,6 +190,19 @@ def test_the_figures_follow_their_definitions():
     assert spread.max() < 0.5  # a mismatched corner would be 3
 
 
+def test_the_bootstrap_spread_is_that_of_whole_fits_to_resampled_real_cells(kang, rng):
+    points = kang.obsm["X_pca"][:2500, :10].astype(float)
+
+    def ends(cells):
+        found = cf.ArchetypalAnalysis(2, random_state=0).fit(cells).archetypes_
+        return found[found[:, 0].argsort()]
+
+    moves = np.array([ends(rng.choice(points, len(points))) for _ in range(30)]) - ends(points)
+    spread = np.sqrt(np.mean(np.sum(moves**2, axis=2), axis=0) / points.var(axis=0).sum())
+    row = swept(points, [2], n_bootstrap=30).iloc[0]
+    assert row["bootstrap_spread"] == pytest.approx(spread.mean(), rel=0.35)
+
+
 def test_a_surplus_archetype_is_unsteady():
     spread = swept(simulate_archetypes(600, 3, 8), [3, 4], n_bootstrap=8)["bootstrap_spread"]
     assert spread[1] > 2 * spread[0]

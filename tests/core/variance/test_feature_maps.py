@@ -46,6 +46,20 @@ def test_the_fast_paths_give_every_cells_curves(rng, draw, dims):
         assert_allclose(np.sqrt(curves.sample_variance[:, b] * total), residuals, atol=5e-3)
 
 
+@pytest.mark.parametrize("n_cells", [16_000, 60_000])
+def test_grids_keep_their_accuracy_where_many_cells_share_a_node(rng, n_cells):
+    """The first size is about the most that a grid adds up in float32."""
+    points = rng.integers(2, size=(n_cells, 2)) + rng.normal(size=(n_cells, 2)) / 50
+    values = np.column_stack([points[:, 0] > 0.5, rng.normal(size=n_cells)])
+    bandwidths = np.geomspace(0.3, 30, 7)
+    curves = normalized_variance(points, values, bandwidths, scale=None, sample_variance=True)
+    found = np.sqrt(curves.sample_variance[:50] * curves.global_variance)
+    for b, bandwidth in enumerate(bandwidths):
+        kernel = np.exp(-cdist(points[:50], points, "sqeuclidean") / bandwidth**2)
+        residuals = abs(values[:50] - kernel @ values / kernel.sum(axis=1, keepdims=True))
+        assert_allclose(found[:, b], residuals, atol=1e-3)
+
+
 def test_smoothing_in_many_dimensions_uses_the_nearest_cells(rng):
     points, sizes = rng.normal(size=(300, 20)), rng.random(300)
     expected = sizes[cdist(points, points).argsort(axis=1)[:, :7]].mean(axis=1)

@@ -174,4 +174,6 @@ def checksum(values: Any) -> float:
 
 
 def _residual_norms(archetypes: np.ndarray, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(points - weights @ archetypes, axis=1)
+    residuals = weights @ archetypes
+    residuals -= points
+    return np.sqrt(np.vecdot(residuals, residuals))
