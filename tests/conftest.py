@@ -1,4 +1,6 @@
 import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -7,12 +9,33 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData, read_h5ad
+from joblib import cpu_count
+from threadpoolctl import threadpool_limits
 
 matplotlib.use("agg")
 
 
+def pytest_configure(config):
+    """The test processes share the cores. Tests of threads give `n_jobs` themselves."""
+    if n_processes := config.getoption("numprocesses", 0):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(cpu_count() // n_processes, 1)))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all the objects of the libraries
+
+
+def in_a_passing_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@pytest.fixture
+def threaded_blas():
+    """So that a limit of 1 shows. The thread that sets a limit controls it until it ends."""
+    limits = in_a_passing_thread(threadpool_limits, 2, "blas")
+    yield
+    in_a_passing_thread(limits.restore_original_limits)
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from tools import TOOLS, analyse, assert_same_numbers
 
 import cellfacet as cf
 
+pytestmark = pytest.mark.usefixtures("threaded_blas")
+
 
 def global_state():
     return {

@@ -20,7 +20,7 @@ def test_blocks_cover_every_row_once(rows, most):
     assert all(0 < len(part) <= most for part in parts)
 
 
-def test_calls_that_overlap_in_two_threads_restore_the_blas_limit():
+def test_calls_that_overlap_in_two_threads_restore_the_blas_limit(threaded_blas):
     before, first, second = blas_threads(), threads(2), threads(2)
     with ThreadPoolExecutor(1) as other:
         first.__enter__()
