@@ -155,7 +155,8 @@ class Dataset:
         robust: RobustLoss | None,
     ) -> Scan:
         """The loss of the centred archetypes, and the `extremes` that are no outliers."""
-        step = partial(_a_step, centre, directions, archetypes, HullProjector(archetypes), robust)
+        projector = HullProjector(archetypes, self.size)
+        step = partial(_a_step, centre, directions, archetypes, projector, robust)
         return _merge(self._over(step, block_rows(len(archetypes))), directions)
 
     def project(self, archetypes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -165,7 +166,8 @@ class Dataset:
         weights = np.empty(shape)
         residuals = np.empty(len(weights))
         blocks = row_blocks(len(weights), block_rows(len(archetypes)))
-        results = self.workers.over(HullProjector(archetypes).project, blocks, self.values)
+        projector = HullProjector(archetypes, len(weights))
+        results = self.workers.over(projector.project, blocks, self.values)
         for rows, result in zip(blocks, results, strict=True):
             weights[rows], residuals[rows] = result
         return weights, residuals

@@ -11,7 +11,7 @@ NumPy the threads would queue for the GIL.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import add
 from typing import Self
 
@@ -192,7 +192,7 @@ def a_step(
     exact: bool = True,
 ) -> Quadratic:
     """Update A in place, and return the loss at that A."""
-    update = update_weights if exact else improve_weights
+    update = partial(update_weights, n_in_all=len(weights)) if exact else improve_weights
 
     def on_block(rows: slice) -> Quadratic:
         points = problem.points[rows]

@@ -25,7 +25,7 @@ _TINY = 1e-100  # stands in for 0 in a division
 
 # Block pivoting.
 _MOST_PIVOTED = 12  # vertices; with more, solving for only the few in use is faster
-_FEWEST_PIVOTED = 3500  # points; fewer would never win back the second that it takes to compile
+_FEWEST_PIVOTED = 7000  # points in all; fewer never win back the second that it takes to compile
 _LANES = 128  # points per solve: enough to fill the vector unit, few enough to stay in cache
 _PIVOT_ROUNDS = 8  # pivoting can cycle, and nearly all points are done by then
 _SUM_ERROR = 1e-9  # weights that miss a sum of 1 by more have cancelled, as for a very far point
@@ -35,9 +35,11 @@ class HullProjector:
     """Projects points onto the hull of fixed vertices, with no earlier weights to start from.
 
     Where many mixtures give the nearest point, it takes the most even one (of least norm).
+    If the points will come in blocks, `n_in_all` counts them.
     """
 
-    def __init__(self, vertices: np.ndarray) -> None:
+    def __init__(self, vertices: np.ndarray, n_in_all: int = 0) -> None:
+        self.n_in_all = n_in_all
         count = len(vertices)
         self.origin = np.median(vertices, axis=0)  # a far vertex must not cost the others precision
         self.vertices = vertices - self.origin
@@ -56,7 +58,7 @@ class HullProjector:
     def weights(self, points: np.ndarray) -> np.ndarray:
         linear = (points - self.origin) @ self.vertices.T
         weights = np.maximum(linear @ self.slope + self.intercept, 0)
-        solve(self.gram, linear, weights)
+        solve(self.gram, linear, weights, self.n_in_all)
         return weights
 
     def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,20 +78,23 @@ def squared_norms(points: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", points, points)
 
 
-def update_weights(points: np.ndarray, vertices: np.ndarray, weights: np.ndarray) -> None:
+def update_weights(
+    points: np.ndarray, vertices: np.ndarray, weights: np.ndarray, n_in_all: int
+) -> None:
     """`solve` for `points` (n, d) and `vertices` (k, d)."""
     transposed = vertices.T.copy()  # BLAS is several times faster on it
-    solve(vertices @ transposed, points @ transposed, weights)
+    solve(vertices @ transposed, points @ transposed, weights, n_in_all)
 
 
-def solve(gram: np.ndarray, linear: np.ndarray, weights: np.ndarray) -> None:
+def solve(gram: np.ndarray, linear: np.ndarray, weights: np.ndarray, n_in_all: int = 0) -> None:
     """Solve the problem above for `gram` (k, k) and each row of `linear` (n, k).
 
-    `weights` (n, k) holds a start on the simplex, or zeros, and receives the solutions.
+    `weights` (n, k) holds a start on the simplex, or zeros, and receives the solutions. These
+    rows may be a block of `n_in_all`.
     """
     count = len(gram)
     rows: np.ndarray = np.arange(len(linear))
-    if count <= _MOST_PIVOTED and len(rows) >= _FEWEST_PIVOTED:
+    if count <= _MOST_PIVOTED and max(len(rows), n_in_all) >= _FEWEST_PIVOTED:
         # The KKT matrix. A constant in `gram` moves no weights that sum to 1, and makes it regular.
         kkt = np.ones((count + 1, count + 1))
         kkt[:count, :count] = gram + median_high(gram.diagonal().tolist())

@@ -18,6 +18,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Enough freedom to vectorise sums. Full fastmath would also assume that nothing is NaN or inf.
 _FASTMATH = {"reassoc", "contract", "nsz", "arcp"}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "fastmath": _FASTMATH,
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,  # only a kernel that is an argument of another needs one
+}
 # Bytes in a cache line, and in the widest vector register.
 _CACHE_LINE = 64
 # The float32 values in such a register.
@@ -83,7 +89,7 @@ def kernel(function: Function) -> Function:
 
     numba's own `parallel=True` is not safe under a caller's threads, or across a fork.
     """
-    compiled: Any = numba.njit(nogil=True, fastmath=_FASTMATH, error_model="numpy")(function)
+    compiled: Any = numba.njit(**_OPTIONS)(function)
     if compiled is not function:  # it is under NUMBA_DISABLE_JIT
         compiled.compile = _garbage_collector_paused()(compiled.compile)
         with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process

@@ -54,7 +54,7 @@ def bins_and_kernels(bandwidths: tuple[float, ...], zero_bits: int) -> tuple[Bin
     return Bins(first, last + 1, zero_bits), kernels.astype(np.float32)
 
 
-@kernel
+@inlined
 def position(shifted: float, bins: Bins) -> int:
     """Where a shifted squared distance falls among the bins, counted from the first."""
     leading = int(np.float64(shifted).view(np.int64)) >> bins.zero_bits - _FRACTION_BITS
@@ -68,7 +68,8 @@ def add_binned(
     """Add the listed cells' `values` (cells, columns) to `sums` (queries, bandwidths, columns)."""
     binned = aligned_empty((len(kernels), 2, values.shape[1]), np.float32)
     binned.fill(0)
-    _add_binned(lists, values, kernels, binned, sums)
+    filled_values = np.zeros((len(kernels), values.shape[1]), np.float32)
+    _add_binned(lists, values, kernels, binned, filled_values, sums)
 
 
 @kernel
@@ -77,9 +78,10 @@ def _add_binned(
     values: np.ndarray,
     kernels: np.ndarray,
     binned: np.ndarray,
+    filled_values: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """`add_binned`, where `binned` (bins, 2, columns) is zero, and room to work in.
+    """`add_binned`, with zeros to work in: `binned` (bins, 2, columns) and `filled_values`.
 
     A bin holds two sums of its cells' values: a plain one, and one weighted by the fractions of
     their positions. The second is the next bin's part of the first.
@@ -92,7 +94,6 @@ def _add_binned(
     lanes = np.uint64(values.shape[1] & VECTOR)
     flat_values = values.ravel()
     flat_binned = binned.ravel()
-    filled_values = np.zeros((len(kernels), sums.shape[2]), np.float32)
     filled_kernels = np.empty((len(kernels), sums.shape[1]), np.float32)
     product = np.empty((sums.shape[1], sums.shape[2]), np.float32)
     for i in range(len(sums)):
