@@ -59,7 +59,7 @@ def test_projections_are_the_nearest_from_any_start(solve, corners, seed, warm):
 def test_line_searches_keep_weights_valid_and_raise_no_distance(corners, seed, factor):
     rng, unit = np.random.default_rng(seed), abs(corners).max() or 1
     points = np.vstack([corners, unit * rng.normal(size=(300, corners.shape[1]))])
-    weights = rng.dirichlet(np.ones(len(corners)), len(points))
+    weights = np.asfortranarray(rng.dirichlet(np.ones(len(corners)), len(points)))
     before = np.linalg.norm(points - weights @ corners, axis=1)
     improve_weights(factor * points, factor * corners, weights)
     assert weights.min() >= 0
@@ -69,7 +69,7 @@ def test_line_searches_keep_weights_valid_and_raise_no_distance(corners, seed, f
 
 def test_repeated_line_searches_reach_the_nearest_points(rng):
     corners, points = rng.normal(size=(8, 10)), rng.normal(size=(300, 10))
-    weights = np.zeros((300, 8))
+    weights = np.zeros((300, 8), order="F")
     for _ in range(100):
         improve_weights(points, corners, weights)
     expected = [distance_from_hull(point, corners) for point in points]

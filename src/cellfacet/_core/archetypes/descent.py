@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from operator import add
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -142,9 +142,9 @@ class Iterate:
         """The same archetypes, as the start for another loss."""
         return replace(self, losses=())
 
-    def initial_weights(self, problem: Problem) -> np.ndarray:
+    def initial_weights(self, problem: Problem, exact: bool = True) -> np.ndarray:
         """A new array for `a_step` to start from."""
-        weights = np.zeros((len(problem.points), len(self.archetypes)))
+        weights = np.zeros((len(problem.points), len(self.archetypes)), order=_order(exact))
         if self.weights is not None:
             weights[: len(self.weights)] = self.weights
         return weights
@@ -162,10 +162,10 @@ def descend(
 
     The losses continue those of `start`, which must be of this problem.
     """
-    weights = start.initial_weights(problem)
+    exact = tolerance < ROUGH
+    weights = start.initial_weights(problem, exact)
     best = start
     extrapolated = start.archetypes
-    exact = tolerance < ROUGH
     streak = 0  # steps since the momentum restarted
     for _ in range(max_iter):
         new = b_step(problem, best, a_step(problem, extrapolated, weights, workers, exact))
@@ -196,13 +196,15 @@ def a_step(
 
     def on_block(rows: slice) -> Quadratic:
         points = problem.points[rows]
-        update(points, archetypes, weights[rows])
+        A = np.asarray(weights[rows], order=_order(exact))
+        update(points, archetypes, A)
+        weights[rows] = A
         mass = problem.mass[rows]
         constant = 0.0
         if problem.robust:
-            residuals = residual_norms(points, weights[rows], archetypes)
+            residuals = residual_norms(points, A, archetypes)
             mass, constant = problem.robust.majorise(residuals, mass)
-        return Quadratic.of(points, problem.squared_norms[rows], mass, weights[rows], constant)
+        return Quadratic.of(points, problem.squared_norms[rows], mass, A, constant)
 
     blocks = row_blocks(len(weights), block_rows(len(archetypes)))
     total = reduce(add, workers.map(on_block, blocks))
@@ -251,6 +253,11 @@ def block_rows(n_archetypes: int) -> int:
     return BLOCK_ROWS * min(n_archetypes, SLOW_COUNT) ** 2 // n_archetypes**2
 
 
+def _order(exact: bool) -> Literal["C", "F"]:
+    """How weights lie in memory. The solver works cell by cell, and the line searches by vertex."""
+    return "C" if exact else "F"
+
+
 @kernel
 def _weighted_sums(
     points: np.ndarray, norms: np.ndarray, mass: np.ndarray, A: np.ndarray
@@ -261,7 +268,8 @@ def _weighted_sums(
     sum_squares = 0.0
     for i in range(n_points):
         sum_squares += mass[i] * norms[i]
-        for k in range(count):
+    for k in range(count):
+        for i in range(n_points):
             weighted[k, i] = mass[i] * A[i, k]
     AtA = np.dot(weighted, A, np.empty((count, count)))
     AtX = np.dot(weighted, points, np.empty((count, points.shape[1])))

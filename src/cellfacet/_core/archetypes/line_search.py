@@ -18,11 +18,15 @@ _LEAST_WEIGHT = 1e-6  # a smaller one is what rounding left of zero
 
 
 def improve_weights(points: np.ndarray, vertices: np.ndarray, weights: np.ndarray) -> None:
-    """Lower the loss of `weights` (n, k), whose rows are on the simplex or zero, in place."""
+    """Lower the loss of `weights` (n, k), whose rows are on the simplex or zero, in place.
+
+    They should be in Fortran order, in which the lanes are loaded without a transpose.
+    """
     scaled = vertices / (np.vdot(vertices, vertices) or 1)  # so that products fit in float32
     gram = (vertices @ scaled.T).astype(np.float32)
     room = aligned_empty((3, max(len(vertices), 4), _LANES), np.float32)
-    _search_lines(gram, points, scaled, weights, room)
+    room.fill(0)  # spare lanes would be slow with subnormal numbers in them
+    _search_lines(gram, points, scaled, weights.T, room)
 
 
 @kernel
@@ -35,8 +39,8 @@ def _search_lines(
 ) -> None:
     """`improve_weights` of `points` (n, d). `vertices` (k, d) are scaled as `gram` (k, k) is.
 
-    `room` is (3, at least 4 and k, lanes). For a point x and its mixture p, a lane keeps the
-    products `pp` and `px`, and `pv` with the vertex v whose turn it is.
+    `all_weights` is (k, n), and `room` (3, at least 4 and k, lanes). For a point x and its mixture
+    p, a lane keeps the products `pp` and `px`, and `pv` with the vertex v whose turn it is.
     """
     count = np.uint64(len(gram))  # unsigned indices need no check for wrapping around
     zero = np.float32(0)
@@ -45,17 +49,20 @@ def _search_lines(
     weights = room[0]
     linear = room[1]
     pp, px, pv, step = room[2, 0], room[2, 1], room[2, 2], room[2, 3]
-    for first in range(0, len(all_weights), _LANES):
-        width = min(_LANES, len(all_weights) - first)
+    totals = np.empty(_LANES)
+    for start in range(0, len(points), _LANES):
+        first = np.uint64(start)
+        width = np.uint64(min(_LANES, len(points) - start))  # what spare lanes hold is never used
         for lane in range(_LANES):
-            row = np.uint64(first + min(lane, width - 1))  # spare lanes repeat the last row
-            total = 0.0
-            for j in range(count):
-                linear[j, lane] = all_linear[j, row]
-                weights[j, lane] = all_weights[row, j]
-                total += all_weights[row, j]
-            weights[0, lane] += total == 0
-            pp[lane] = px[lane] = 0
+            pp[lane] = px[lane] = totals[lane] = 0
+        for j in range(count):
+            for lane in range(width):
+                linear[j, lane] = all_linear[j, first + lane]
+                weights[j, lane] = all_weights[j, first + lane]
+                totals[lane] += all_weights[j, first + lane]
+        for lane in range(_LANES):
+            weights[0, lane] += totals[lane] == 0
+            totals[lane] = 0
 
         for cycle in range(1 + _CYCLES):
             for j in range(count):
@@ -86,9 +93,9 @@ def _search_lines(
                         moved = weights[i, lane] + step[lane] * (target - weights[i, lane])
                         weights[i, lane] = moved if moved > np.float32(_LEAST_WEIGHT) else zero
 
-        for lane in range(width):
-            total = 0.0
-            for j in range(count):
-                total += weights[j, lane]
-            for j in range(count):
-                all_weights[np.uint64(first + lane), j] = weights[j, lane] / total
+        for j in range(count):
+            for lane in range(_LANES):
+                totals[lane] += weights[j, lane]
+        for j in range(count):
+            for lane in range(width):
+                all_weights[j, first + lane] = weights[j, lane] / totals[lane]

@@ -138,7 +138,7 @@ def _swap(problem: Problem, parent: Iterate, turn: int, rng: np.random.Generator
     """Move the archetype whose `turn` it is to a badly fitted cell, and perhaps a few others."""
     count = len(parent.archetypes)
     moved = [turn % count, *rng.integers(count, size=rng.integers(_MOST_MOVED))]
-    weights = parent.initial_weights(problem)
+    weights = parent.initial_weights(problem, exact=False)
     cells = _draw(problem.mass, rng, _DRAWN_CELLS)
     odds = residual_norms(problem.points[cells], weights[cells], parent.archetypes) ** 2
     chosen = cells[_draw(odds, rng, len(moved))]
@@ -166,9 +166,9 @@ def plus_plus(problem: Problem, count: int, rng: np.random.Generator) -> Iterate
     """Draw in turn a cell by its squared distance from the hull so far (Mair and Sjolund 2024)."""
     points = problem.points
     chosen = [_draw(problem.mass, rng)]
-    weights: np.ndarray = np.zeros((len(points), 0))
+    all_weights = np.zeros((len(points), count), order="F")
     while len(chosen) < count:
-        weights = np.column_stack([weights, np.zeros(len(points))])
+        weights = all_weights[:, : len(chosen)]
         improve_weights(points, points[chosen], weights)
         odds = problem.mass * residual_norms(points, weights, points[chosen]) ** 2
         chosen.append(_draw(odds if odds.any() else problem.mass, rng))
