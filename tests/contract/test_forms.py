@@ -53,6 +53,7 @@ FORMS = {
     "objects": with_x(lambda x: x.astype(object)),
     "masked": with_x(np.ma.masked_invalid),
     "big-endian": with_obsm(lambda _, value: value.astype(">f8")),
+    "long doubles": with_obsm(lambda _, value: value.astype(np.longdouble)),
     "repeated columns": with_obsm(lambda a, v: pd.DataFrame(v, a.obs_names, ["x"] * v.shape[1])),
     "bytes": with_column("condition", lambda labels: labels.astype(object).map(str.encode)),
     "fortran": with_obsm(lambda _, value: np.asfortranarray(value)),

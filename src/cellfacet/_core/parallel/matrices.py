@@ -30,6 +30,8 @@ def readable(matrix: Any) -> Any:
     if isinstance(matrix, np.ndarray) or is_dask(matrix):
         if matrix.dtype.kind == "O":
             return matrix.map_blocks(_numbers, dtype=float) if is_dask(matrix) else _numbers(matrix)
+        if matrix.dtype.type is np.longdouble:  # which LAPACK and the kernels lack
+            return matrix.astype(float)
         if not matrix.dtype.isnative:
             return matrix.astype(matrix.dtype.newbyteorder("="))
     return np.asarray(matrix) if isinstance(matrix, np.matrix) else matrix

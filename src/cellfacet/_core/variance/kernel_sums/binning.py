@@ -81,7 +81,7 @@ def _add_binned(
     filled_values: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """`add_binned`, with zeros to work in: `binned` (bins, 2, columns) and `filled_values`.
+    """`add_binned`. `binned` (bins, 2, columns) and `filled_values` (bins, columns) start as zeros.
 
     A bin holds two sums of its cells' values: a plain one, and one weighted by the fractions of
     their positions. The second is the next bin's part of the first.
