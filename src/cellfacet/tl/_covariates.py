@@ -19,7 +19,6 @@ from cellfacet._adata.records.covariates import (
 )
 from cellfacet._adata.records.wasserstein import FittedGroups
 from cellfacet._core import checks, stats
-from cellfacet._core.parallel import blas
 from cellfacet._core.parallel.workers import threads
 from cellfacet._docs import shared_parameters
 
@@ -170,7 +169,7 @@ def wasserstein_covariates(
     thinned = cache(partial(_thinned_scores, fit, seed))
     of_embedding = fit.record.params.use_rep is not None
     parts: list[Tables] = []
-    with blas.serial():  # on matrices this small, its threads cost more than they save
+    with threads(1):  # on matrices this small, the threads of BLAS cost more than they save
         scores, points = _without_size_bias(fit)
         for found in _observations(fit, params, scores):
             table, samples = run_tests(found, thinned, n_permutations, seed, points, of_embedding)

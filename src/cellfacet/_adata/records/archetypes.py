@@ -11,6 +11,7 @@ from anndata import AnnData
 from cellfacet._adata import inputs, provenance, store
 from cellfacet._adata.records import Record
 from cellfacet._core import checks
+from cellfacet._core.norms import residual_norms
 from cellfacet._core.parallel.workers import Workers
 
 _BLOCK_ROWS = 10_000
@@ -106,7 +107,7 @@ class Fit:
         stored = cells.take(residuals)
         now = np.zeros(0)
         if weights.shape[1] == len(record.names):
-            task = partial(_residual_norms, record.coordinates)
+            task = partial(residual_norms, vertices=record.coordinates)
             blocks = (workers or Workers()).over(task, _BLOCK_ROWS, embedding.values, weights)
             now = np.concatenate(list(blocks))
         scale = abs(record.coordinates).max() + stored
@@ -171,9 +172,3 @@ def require_own_labels(result: store.Result[Archetypes], names: list[str] | None
 def checksum(values: Any) -> float:
     """A number that changes with an embedding's cells or coordinates, but not with their order."""
     return float(abs(provenance.signatures(values, 0, Workers())).sum())
-
-
-def _residual_norms(archetypes: np.ndarray, points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    residuals = weights @ archetypes
-    residuals -= points
-    return np.sqrt(np.vecdot(residuals, residuals))

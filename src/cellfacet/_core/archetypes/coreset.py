@@ -16,13 +16,14 @@ import numpy as np
 
 from cellfacet._core import checks
 from cellfacet._core.moments import Moments
+from cellfacet._core.norms import residual_norms, squared_norms
 from cellfacet._core.parallel.workers import Workers, row_blocks
 from cellfacet._core.sampling import sampling_rates
 
 from .descent import BLOCK_ROWS, Quadratic, block_rows
 from .members import extreme_points
 from .robust import JOIN, RobustLoss, isolated
-from .simplex_qp import HullProjector, residual_norms, squared_norms
+from .simplex_qp import HullProjector
 
 # Sampling. The fraction of draws that are uniform is above 0, so that any cell is drawn in the end.
 UNIFORM_FRACTION = {"standard": 1e-12, "lightweight": 0.5, "uniform": 1.0}

@@ -18,13 +18,14 @@ from typing import Literal, Self
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from cellfacet._core.norms import residual_norms, squared_norms
 from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 from .line_search import improve_weights
 from .members import coordinate_descent, extreme_points
 from .robust import RobustLoss
-from .simplex_qp import residual_norms, squared_norms, update_weights
+from .simplex_qp import update_weights
 
 # The size of a task.
 BLOCK_ROWS = 5000  # cells: enough to hide the cost of a call, few enough to stay in cache

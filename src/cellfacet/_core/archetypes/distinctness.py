@@ -13,7 +13,9 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from .simplex_qp import HullProjector, squared_norms
+from cellfacet._core.norms import squared_norms
+
+from .simplex_qp import HullProjector
 
 # A cell supports an archetype that has twice the weight of all the others together.
 SUPPORT = 2 / 3

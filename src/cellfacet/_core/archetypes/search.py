@@ -10,6 +10,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from cellfacet._core.norms import squared_norms
 from cellfacet._core.parallel.workers import Workers
 
 from .coreset import Dataset, Summary
@@ -27,7 +28,7 @@ from .descent import (
 )
 from .refine import refine
 from .robust import JOIN, LEAVE, RobustLoss, isolated, residual_scale
-from .simplex_qp import HullProjector, squared_norms
+from .simplex_qp import HullProjector
 from .starts import lowest_minima
 
 # The sizes of the two coresets.

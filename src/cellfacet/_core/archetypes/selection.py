@@ -12,6 +12,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from cellfacet._core.norms import squared_norms
 from cellfacet._core.parallel.workers import Workers
 
 from .coreset import Dataset, Summary
@@ -22,7 +23,7 @@ from .permutation import last_shuffled, mirrored, shuffled, simplex_test
 from .robust import isolated
 from .search import Options, Solution, search
 from .shape import Layout, fill, interior, shape
-from .simplex_qp import HullProjector, squared_norms
+from .simplex_qp import HullProjector
 from .verdict import Row, count_states, decide, failed_test
 
 _FOLDS = 5

@@ -15,6 +15,7 @@ from statistics import median_high
 
 import numpy as np
 
+from cellfacet._core.norms import residual_norms
 from cellfacet._core.parallel.jit import aligned_empty, kernel
 
 # Tolerances, as fractions of a vertex's squared norm.
@@ -65,17 +66,6 @@ class HullProjector:
         """The weights, and the norm of each point's residual."""
         weights = self.weights(points)
         return weights, residual_norms(points - self.origin, weights, self.vertices)
-
-
-def residual_norms(points: np.ndarray, weights: np.ndarray, vertices: np.ndarray) -> np.ndarray:
-    """How far each point is from its mixture of the vertices."""
-    residuals = weights @ vertices
-    residuals -= points
-    return np.sqrt(squared_norms(residuals))
-
-
-def squared_norms(points: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", points, points)
 
 
 def update_weights(

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from cellfacet._core.norms import residual_norms, squared_norms
 from cellfacet._core.parallel.workers import Workers
 
 from .descent import (
@@ -27,7 +28,6 @@ from .descent import (
     split_workers,
 )
 from .line_search import improve_weights
-from .simplex_qp import residual_norms, squared_norms
 
 # How many descents.
 _STARTS = 4

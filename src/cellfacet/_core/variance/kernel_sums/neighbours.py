@@ -10,6 +10,7 @@ from scipy.sparse import coo_array
 from scipy.spatial import KDTree
 
 from cellfacet._core import checks
+from cellfacet._core.norms import squared_norms
 from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
@@ -41,10 +42,6 @@ Pairs = tuple[np.ndarray, np.ndarray, np.ndarray]
 def tile_rows(n_cells: int) -> int:
     """For how many queries to hold the distances to all cells at once."""
     return int(np.clip(_TILE_ENTRIES // n_cells, _MIN_TILE_ROWS, _MAX_TILE_ROWS))
-
-
-def squared_norms(points: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", points, points)
 
 
 def product_terms(points: np.ndarray) -> np.ndarray:

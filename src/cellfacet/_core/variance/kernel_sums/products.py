@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
+from cellfacet._core.norms import squared_norms
 from cellfacet._core.parallel.jit import kernel
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 from .base import NEGLIGIBLE
-from .neighbours import squared_norms
 
 # A tile of a regression, which stays in a core's own cache. In float32 it has so few cells that
 # BLAS multiplies them without first packing a copy.
