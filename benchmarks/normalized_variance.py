@@ -94,13 +94,12 @@ def tasks(points: np.ndarray, values: np.ndarray) -> dict[str, tuple[Callable, C
 
 def compare(ours: Callable, plain: Callable) -> dict[str, str]:
     ours()
-    our_seconds, found = side_by_side({"ours": lambda _: ours()}, rounds=3)
-    plain_seconds, expected = side_by_side({"plain": lambda _: plain()}, rounds=1)
+    seconds, found = side_by_side({"ours": lambda _: ours(), "plain": lambda _: plain()}, rounds=5)
     return {
-        "Ours": f"{our_seconds['ours']:.3f} s",
-        "NumPy": f"{plain_seconds['plain']:.2f} s",
-        "Speed-up": f"{plain_seconds['plain'] / our_seconds['ours']:.1f}",
-        "Mean difference": f"{abs(found['ours'][0] - expected['plain'][0]).mean():.0e}",
+        "Ours": f"{seconds['ours']:.3f} s",
+        "NumPy": f"{seconds['plain']:.2f} s",
+        "Speed-up": f"{seconds['plain'] / seconds['ours']:.1f}",
+        "Mean difference": f"{abs(found['ours'][0] - found['plain'][0]).mean():.0e}",
     }
 
 

@@ -9,7 +9,8 @@ The searches are in float32. The weights still sum to 1 in float64, so their los
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import aligned_empty, kernel
+from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.vectors import aligned_zeros
 
 _CYCLES = 2  # over the vertices; with one, a descent takes a tenth more steps
 _LANES = 256  # points at once, for the vector unit
@@ -24,8 +25,8 @@ def improve_weights(points: np.ndarray, vertices: np.ndarray, weights: np.ndarra
     """
     scaled = vertices / (np.vdot(vertices, vertices) or 1)  # so that products fit in float32
     gram = (vertices @ scaled.T).astype(np.float32)
-    room = aligned_empty((3, max(len(vertices), 4), _LANES), np.float32)
-    room.fill(0)  # spare lanes would be slow with subnormal numbers in them
+    # Spare lanes would be slow with subnormal numbers in them.
+    room = aligned_zeros((3, max(len(vertices), 4), _LANES), np.float32)
     _search_lines(gram, points, scaled, weights.T, room)
 
 

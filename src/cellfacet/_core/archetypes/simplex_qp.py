@@ -16,7 +16,8 @@ from statistics import median_high
 import numpy as np
 
 from cellfacet._core.norms import residual_norms
-from cellfacet._core.parallel.jit import aligned_empty, kernel
+from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.vectors import aligned_empty
 
 # Tolerances, as fractions of a vertex's squared norm.
 _LEAST_GAIN = 1e-14  # a vertex enters if it gains this much: just above rounding

@@ -5,14 +5,11 @@ import gc
 from collections.abc import Callable, Iterator
 from functools import cache
 from hashlib import sha256
-from math import prod
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
-from numpy.typing import DTypeLike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,10 +21,6 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "no_cfunc_wrapper": True,  # only a kernel that is an argument of another needs one
 }
-# Bytes in a cache line, and in the widest vector register.
-_CACHE_LINE = 64
-# The float32 values in such a register.
-VECTOR = 16
 
 
 @cache
@@ -100,13 +93,6 @@ def kernel(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """A part of a kernel that is compiled anew wherever it is called, for the constants there."""
     return cast(Function, numba.njit(inline="always")(function))
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Like `np.empty`, but from the start of a cache line. A vector across two is half as fast."""
-    n_bytes = prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(n_bytes + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _CACHE_LINE)
 
 
 @contextlib.contextmanager

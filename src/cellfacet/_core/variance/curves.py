@@ -417,8 +417,7 @@ def feature_sizes(
 ) -> np.ndarray:
     """Each cell's least bandwidth up to `start` where `samples` (cells, bandwidths) stand out."""
     last = abs(np.log(bandwidths / start)).argmin()
-    sizes = np.full(len(samples), bandwidths[last])
-    for b in reversed(range(last)):
-        sample = np.ascontiguousarray(samples[:, b])
-        np.putmask(sizes, sample > cutoff / 100 * sample.max(), bandwidths[b])
-    return sizes
+    narrower = samples[:, :last]
+    stands_out = narrower > cutoff / 100 * narrower.max(axis=0)
+    steps_down = stands_out * np.arange(last, 0, -1, dtype=np.uint16)
+    return bandwidths[last::-1].take(steps_down.max(axis=1, initial=0))

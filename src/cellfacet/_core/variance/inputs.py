@@ -13,8 +13,8 @@ import pandas as pd
 
 from cellfacet._core import checks
 from cellfacet._core.moments import Moments
-from cellfacet._core.parallel.jit import VECTOR, aligned_empty
 from cellfacet._core.parallel.matrices import dense
+from cellfacet._core.parallel.vectors import VECTOR, aligned_empty
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 Scale = Literal["unit_box", "isotropic"] | None

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import VECTOR, aligned_empty, inlined, kernel
+from cellfacet._core.parallel.jit import inlined, kernel
+from cellfacet._core.parallel.vectors import VECTOR, add_vector, aligned_zeros
 
 from .base import NEGLIGIBLE
 
@@ -66,10 +67,8 @@ def add_binned(
     lists: BinnedLists, values: np.ndarray, kernels: np.ndarray, sums: np.ndarray
 ) -> None:
     """Add the listed cells' `values` (cells, columns) to `sums` (queries, bandwidths, columns)."""
-    binned = aligned_empty((len(kernels), 2, values.shape[1]), np.float32)
-    binned.fill(0)
-    filled_values = np.zeros((len(kernels), values.shape[1]), np.float32)
-    _add_binned(lists, values, kernels, binned, filled_values, sums)
+    binned = aligned_zeros((len(kernels), 2, values.shape[1]), np.float32)
+    _add_binned(lists, values, kernels, binned, sums)
 
 
 @kernel
@@ -78,58 +77,48 @@ def _add_binned(
     values: np.ndarray,
     kernels: np.ndarray,
     binned: np.ndarray,
-    filled_values: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """`add_binned`. `binned` (bins, 2, columns) and `filled_values` (bins, columns) start as zeros.
+    """`add_binned`, for whole vectors of columns. `binned` (bins, 2, columns) starts as zeros.
 
     A bin holds two sums of its cells' values: a plain one, and one weighted by the fractions of
     their positions. The second is the next bin's part of the first.
     """
     starts, cells, positions, weights = lists
     n_columns = np.uint64(sums.shape[2])  # unsigned indices need no check for wrapping around
+    n_bandwidths = sums.shape[1]
     vector = np.uint64(VECTOR)
-    # Rows of one vector are binned twice as fast if the compiler knows that much. But it would
-    # unroll a loop of constant length into scalars, so it gets a length that is a vector or 0.
-    lanes = np.uint64(values.shape[1] & VECTOR)
-    flat_values = values.ravel()
-    flat_binned = binned.ravel()
-    filled_kernels = np.empty((len(kernels), sums.shape[1]), np.float32)
-    product = np.empty((sums.shape[1], sums.shape[2]), np.float32)
     for i in range(len(sums)):
         listed = cells[starts[i] % len(cells) :]
         located = positions[starts[i] : starts[i + 1]]
-        if n_columns == vector:
-            _bin(listed, located, weights, flat_values, flat_binned, vector, lanes)
+        if n_columns == vector:  # the constant spares each cell a loop
+            _bin(listed, located, weights, values, binned, vector)
         else:
-            _bin(listed, located, weights, flat_values, flat_binned, n_columns, n_columns)
+            _bin(listed, located, weights, values, binned, n_columns)
 
         # The nearest cell is in bin 0, and then this many are empty. For bin 0 it wraps around.
         n_empty = np.uint32(len(kernels))
         for entry in range(len(located)):
             n_empty = min(n_empty, np.uint32((located[entry] >> _FRACTION_BITS) - 1))
-        n_filled = 0
         each = 0
         while each < len(kernels) - 1:
-            if binned[each, 0, -1] > 0 or filled_values[n_filled, -1] > 0:  # the total weights
-                for column in range(n_columns):
-                    upper = binned[each, 1, column] * _FRACTION_UNIT
-                    filled_values[n_filled, column] += binned[each, 0, column] - upper
-                    filled_values[n_filled + 1, column] = upper
-                    binned[each, 0, column] = binned[each, 1, column] = 0
-                for b in range(kernels.shape[1]):
-                    filled_kernels[n_filled, b] = kernels[each, b]
-                n_filled += 1
-                each += 1
-            else:
+            if binned[each, 0, -1] <= 0:  # the total weight
                 each = max(each, int(n_empty)) + 1
-        if n_filled:
-            np.dot(filled_kernels[:n_filled].T, filled_values[:n_filled], product)
-            for b in range(len(product)):
-                for column in range(n_columns):
-                    sums[i, b, column] += product[b, column]
+                continue
+            for column in range(np.uint64(0), n_columns, vector):
+                plain = np.uint64(2 * each) * n_columns + column
+                weighted = plain + n_columns
+                add_vector(binned, plain, -_FRACTION_UNIT, binned, weighted)
+                add_vector(binned, weighted + n_columns, _FRACTION_UNIT, binned, weighted)
+                for b in range(n_bandwidths - 1, -1, -1):
+                    weight = kernels[each, np.uint64(b)]
+                    if weight == 0:  # and so are those of all narrower bandwidths
+                        break
+                    row = np.uint64(i * n_bandwidths + b)
+                    add_vector(sums, row * n_columns + column, weight, binned, plain)
             for column in range(n_columns):
-                filled_values[0, column] = 0
+                binned[each, 0, column] = binned[each, 1, column] = 0
+            each += 1
 
 
 @inlined
@@ -139,17 +128,17 @@ def _bin(
     weights: np.ndarray,
     values: np.ndarray,
     binned: np.ndarray,
-    stride: np.uint64,
     n_columns: np.uint64,
 ) -> None:
-    """Add one list to its bins. `values` and `binned` are flat, with rows `stride` apart."""
+    """Add one list's `values` (cells, columns) to its bins."""
     for entry in range(np.uint64(len(positions))):
         cell = cells[entry]
-        source = cell * stride
-        target = np.uint64(positions[entry] >> _FRACTION_BITS) * np.uint64(2) * stride
+        source = cell * n_columns
+        plain = np.uint64(positions[entry] >> _FRACTION_BITS) * np.uint64(2) * n_columns
         weight = weights[cell]
         moment = weight * np.float32(np.uint16(positions[entry]))
-        for column in range(n_columns):
-            value = values[source + column]
-            binned[target + column] += weight * value
-            binned[target + stride + column] += moment * value
+        column = np.uint64(0)
+        while column < n_columns:
+            add_vector(binned, plain + column, weight, values, source + column)
+            add_vector(binned, plain + n_columns + column, moment, values, source + column)
+            column += np.uint64(VECTOR)

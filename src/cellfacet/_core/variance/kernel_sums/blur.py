@@ -7,7 +7,8 @@ from math import ceil, prod
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import aligned_empty, kernel
+from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.vectors import aligned_empty
 
 # The blur ends this many bandwidths out, at 1e-9. Much further, its products would turn subnormal.
 _RADIUS = 4.5

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import aligned_empty, kernel
+from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.vectors import aligned_empty, aligned_zeros
 from cellfacet._core.parallel.workers import row_blocks
 
 from .blur import blur
@@ -63,8 +64,7 @@ class Grid:
         n_columns = values.shape[1]
 
         dtype = np.float32 if len(rows) <= _FLOAT32_CELLS else np.float64
-        grid = aligned_empty((*self._shape, n_columns), dtype)
-        grid.fill(0)
+        grid = aligned_zeros((*self._shape, n_columns), dtype)
         strip = aligned_empty((TAPS * n_columns,), np.float32)
         for block in row_blocks(len(rows), BLOCK_ENTRIES // n_columns):
             stencils = self._stencils(points.take(rows[block], axis=0))

@@ -267,7 +267,8 @@ def _sum_neighbours(
         if widest < 0:
             continue
         squared_radius = squared_nearest[i] * MARGIN + max_exponent * bandwidths[widest] ** 2
-        n_listed = 0
+        own_row = np.uint64(own_rows[i])
+        n_listed = np.uint64(0)  # unsigned indices need no check for wrapping around
         for span in range(search(cells, queries[i], queries[i], squared_radius, found)):
             for row in range(np.uint64(found[span, 0]), np.uint64(found[span, 1])):
                 total = 0.0
@@ -275,24 +276,26 @@ def _sum_neighbours(
                     total += (queries[i, axis] - points[row, axis]) ** 2
                 neighbours[n_listed] = row
                 squared[n_listed] = total
-                n_listed += (total <= squared_radius) & (np.int64(row) != own_rows[i])
+                n_listed += np.uint64((total <= squared_radius) & (row != own_row))
         shift = squared_radius  # taken from this list, so that it is rounded in the same way
         for j in range(n_listed):
             shift = min(shift, squared[j])
 
         for b in range(widest, -1, -1):
             precision = 1 / bandwidths[b] ** 2
-            n_kept = 0
-            for j in range(n_listed):
-                neighbours[n_kept] = neighbours[j]
-                squared[n_kept] = squared[j]
-                n_kept += (squared[j] - shift) * precision <= max_exponent
-            n_listed = n_kept
+            weights[0] = 1
+            if n_listed > 1 and b < widest:
+                n_kept = np.uint64(0)
+                for j in range(n_listed):
+                    neighbours[n_kept] = neighbours[j]
+                    squared[n_kept] = squared[j]
+                    n_kept += np.uint64((squared[j] - shift) * precision <= max_exponent)
+                n_listed = n_kept
             if not wanted[b, i]:
                 continue
-            weights[0] = 1
-            for j in range(n_listed if n_listed > 1 else 0):
-                weights[j] = _exp_minus((squared[j] - shift) * precision)
+            if n_listed > 1:
+                for j in range(n_listed):
+                    weights[j] = _exp_minus((squared[j] - shift) * precision)
             for j in range(n_listed):
                 row = neighbours[j]
                 weight = weights[j]

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellfacet._core.parallel.jit import VECTOR, kernel
+from cellfacet._core.parallel.jit import kernel
+from cellfacet._core.parallel.vectors import VECTOR, aligned_zeros
 from cellfacet._core.parallel.workers import Workers, row_blocks
 
 from ..inputs import padded
@@ -69,7 +70,7 @@ class ListBackend(Backend):
 
         def task(block: slice) -> Summary:
             cells = self._query_cells[block]
-            sums: np.ndarray = np.zeros((len(cells), len(bandwidths), values.shape[1]), self.dtype)
+            sums = aligned_zeros((len(cells), len(bandwidths), values.shape[1]), self.dtype)
             nearest = self._fill_sums(block, values, bandwidths, sums)
             return summarise(
                 KernelSums(cells, slice(None), bandwidths, nearest, values[cells], sums)
