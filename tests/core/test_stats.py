@@ -222,11 +222,13 @@ def test_the_joint_test_of_three_against_three_has_uniform_p_values(rng):
     )
 
 
-def test_the_bias_of_quantiles_is_that_of_simulated_samples(rng):
-    edges = np.linspace(0, 1, 11)
+@pytest.mark.parametrize("n_slices", [10, 20_000])
+def test_the_bias_of_quantiles_is_that_of_simulated_samples(rng, n_slices):
+    edges = np.linspace(0, 1, n_slices + 1)
     sizes = np.array([20, 20_000])
     means = [np.sort(rng.exponential(size=(2_000_000 // n, n))).mean(axis=0) for n in sizes]
-    quantiles = np.array([each.reshape(1, 10, -1).mean(axis=2) for each in means])
+    steps = [np.repeat(each, sizes.max() // len(each)) for each in means]
+    quantiles = np.reshape(steps, (2, 1, n_slices, -1)).mean(axis=3)
     corrected = quantiles - quantile_bias(quantiles, sizes, edges)
     assert np.linalg.norm(np.diff(corrected, axis=0)) < 0.3 * np.linalg.norm(
         np.diff(quantiles, axis=0)

@@ -5,6 +5,8 @@ linear, and follows from the binomial law of order statistics (David and Nagaraj
 each size does to the samples' mean quantile function can be computed, and taken off.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.interpolate import make_interp_spline
 from scipy.special import bdtr, ndtr
@@ -13,6 +15,8 @@ from sklearn.utils.extmath import randomized_svd
 
 # The blur depends on the shape inside slices, which are cut further at these ranks.
 _CUTS = ndtr(np.linspace(-4, 4, 81))
+# Its cost grows with the square of the slices. More than fit between these ranks are merged.
+_FINEST = np.r_[0, ndtr(np.linspace(-4, 4, 255)), 1]
 # A binomial count is never this many standard deviations from its mean.
 _NEVER = 8
 # Principal axes are exact up to so many samples, and are found in such a subspace beyond.
@@ -27,12 +31,17 @@ def quantile_bias(quantiles: np.ndarray, sizes: np.ndarray, edges: np.ndarray) -
     """
     if sizes.min() == sizes.max() or len(edges) < 3:
         return np.zeros(quantiles.shape)
+    if len(edges) > len(_FINEST):
+        kept = np.unique(edges.searchsorted(_FINEST))
+        merged = _merged(quantiles, edges, kept)
+        return np.repeat(quantile_bias(merged, sizes, edges[kept]), np.diff(kept), axis=-1)
     is_new = abs(_CUTS[:, None] - edges).min(axis=1) > 1e-6
     fine_edges = np.union1d(edges, _CUTS[is_new])
     typical = _refined(np.tensordot(sizes / sizes.sum(), quantiles, axes=1), edges, fine_edges)
     n_nodes = 2 + int(np.log2(sizes.max() / sizes.min()))
     nodes = np.unique(np.geomspace(sizes.min(), sizes.max(), n_nodes).round().astype(int))
-    blurred = np.array([typical @ _blur(size, edges, fine_edges).T for size in nodes])
+    blurs = (_blur(size, tuple(edges), tuple(fine_edges)) for size in nodes)
+    blurred = np.array([typical @ blur.T for blur in blurs])
     shares = np.array([np.interp(-1 / sizes, -1 / nodes, node) for node in np.eye(len(nodes))]).T
     return np.tensordot(shares - shares.mean(axis=0), blurred, axes=1)
 
@@ -79,13 +88,18 @@ def _refined(means: np.ndarray, edges: np.ndarray, fine_edges: np.ndarray) -> np
 
     fine = make_interp_spline(normal_means(edges), means, k=1, axis=1)(normal_means(fine_edges))
     starts = fine_edges.searchsorted(edges)
-    found = np.add.reduceat(fine * np.diff(fine_edges), starts[:-1], axis=1) / np.diff(edges)
-    return fine + np.repeat(means - found, np.diff(starts), axis=1)
+    return fine + np.repeat(means - _merged(fine, fine_edges, starts), np.diff(starts), axis=1)
 
 
-def _blur(size: int, edges: np.ndarray, fine_edges: np.ndarray) -> np.ndarray:
+def _merged(means: np.ndarray, edges: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """The means (..., slices) between the edges at these positions, which include both ends."""
+    return np.add.reduceat(means * np.diff(edges), kept[:-1], axis=-1) / np.diff(edges[kept])
+
+
+@lru_cache(maxsize=16)  # gene after gene is fitted on the same samples
+def _blur(size: int, edges: tuple[float, ...], fine_edges: tuple[float, ...]) -> np.ndarray:
     """(slices, fine slices): what share of each slice of a sample comes from each true one."""
-    rank, chance = np.broadcast_arrays(size * edges[:, None], fine_edges)
+    rank, chance = np.broadcast_arrays(size * np.array(edges)[:, None], fine_edges)
     # The expected number of cells that are below both a rank and a true quantile.
     both = np.minimum(rank, size * chance)
     spread = np.sqrt(size * chance * (1 - chance)) + 1
