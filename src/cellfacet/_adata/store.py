@@ -13,6 +13,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy.sparse import issparse
 
+from cellfacet._core.parallel.dask_graphs import computed
 from cellfacet._core.parallel.matrices import in_memory
 
 from .names import load_column
@@ -210,7 +211,7 @@ class Result(Generic[Kind]):
         return version
 
     def _record(self, kind: type[FollowUp], entry: Mapping[str, Any]) -> FollowUp:
-        stored = plain({**entry, "follow_ups": None, "slots": None})
+        stored = plain(computed({**entry, "follow_ups": None, "slots": None}))
         is_old = self._version(entry) == 1
         n_fields = _count_fields([stored.get(field.name) for field in fields(kind)])
         if stored.get("n_fields", n_fields) == n_fields:

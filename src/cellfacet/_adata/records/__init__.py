@@ -1,7 +1,8 @@
 """The typed records that results are stored as. The modules beside this one define them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
 from typing import Any, ClassVar, Self, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float")
+_type_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +35,7 @@ class Record:
     @classmethod
     def from_stored(cls, entry: Mapping[str, Any]) -> Self:
         """Raises `KeyError` for a field that is needed and absent."""
-        hints = get_type_hints(cls)
+        hints = _type_hints(cls)
         values = {}
         for field in fields(cls):
             hint = hints[field.name]

@@ -42,6 +42,12 @@ def _libraries() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+def _is_threaded() -> bool:
+    """It is not in most Dask workers and cluster jobs, which set `OMP_NUM_THREADS=1`."""
+    libraries = _libraries().select(user_api="blas").info()
+    return any(library["num_threads"] != 1 for library in libraries)
+
+
 @contextmanager
 def _held_by_another_thread() -> Iterator[None]:
     with ThreadPoolExecutor(1) as keeper:
@@ -61,7 +67,7 @@ class _SharedLimit:
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._holders:
+            if not self._holders and _is_threaded():
                 self._limit.enter_context(_held_by_another_thread())
             self._holders += 1
 

@@ -81,6 +81,15 @@ def shuffle(split: Callable, count: int, function: Callable, arrays: Sequence[An
     return dask.compute(*(dask.delayed(call)(held, partition) for partition in partitions))
 
 
+def computed(fields: dict[str, Any]) -> dict[str, Any]:
+    """With its Dask arrays read in one graph. A graph for each takes twice as long, or more."""
+    if not any(map(is_dask, fields.values())):
+        return fields
+    import dask
+
+    return dask.compute(fields)[0]
+
+
 def _over(function: Callable, blocks: list[slice], arrays: Sequence[Any], join: Callable) -> list:
     """One task for each run of blocks, which `join`s the results of its blocks."""
     import dask

@@ -13,7 +13,7 @@ from ..inputs import SHORT_VECTOR, padded
 from .binning import BinnedLists, Bins, position
 from .lists import ListBackend, Lists
 from .neighbours import product_factors, product_terms, squared_distances, tile_rows
-from .products import GaussianProducts
+from .products import GaussianProducts, shifted_weights
 
 # Cells are measured again up to this fraction of the product's terms beyond the nearest. Further
 # out, float32 moves no weight by more than 2e-4. The second number keeps clear of underflow.
@@ -21,8 +21,6 @@ _REMEASURED = 1e-3
 _TINY = 1e-30
 # The search for those cells skips chunks of this many.
 _CHUNK = 256
-# Exponents are held above minus this: subnormal weights would slow a product many times.
-_MAX_EXPONENT = 200
 
 
 class AllPairs(ListBackend):
@@ -84,11 +82,8 @@ class ExactPairs(AllPairs):
     ) -> np.ndarray:
         own = self._query_cells[block]
         tile, nearest = squared_distances(self._points[own], self._terms, own)
-        shifted = tile - nearest[:, None]
         for b, bandwidth in enumerate(bandwidths):
-            weights = np.minimum(shifted, _MAX_EXPONENT * bandwidth**2)
-            weights /= -(bandwidth**2)
-            np.exp(weights, out=weights)
+            weights = shifted_weights(tile, nearest, bandwidth, self.dtype)
             weights[np.arange(len(own)), own] = 0
             sums[:, b] = weights @ values
         return nearest
