@@ -47,7 +47,8 @@ def rng():
 def adata(rng):
     """300 cells in a noisy triangle, from 6 donors who lean to different corners."""
     donor = np.arange(300) % 6
-    weights = np.array([rng.dirichlet(np.roll([0.5, 0.5, 0.4 + d / 3], d)) for d in donor])
+    leanings = [np.roll([0.5, 0.5, 0.4 + d / 3], d) for d in range(6)]
+    weights = np.array([rng.dirichlet(leanings[d]) for d in donor])
     points = weights @ rng.normal(size=(3, 4)) * 3 + rng.normal(size=(300, 4)) * 0.1
     counts = rng.poisson(weights @ rng.gamma(0.7, 8, size=(3, 12)))
     obs = pd.DataFrame(

@@ -63,13 +63,14 @@ def chunked(adata, chunks):
 
 
 @each_tool()
-@pytest.mark.parametrize(
-    ("layout", "chunks"),
-    [(np.asarray, (77, 3)), (sparse.csr_matrix, (128, -1)), (sparse.csc_matrix, (-1, 5))],
-)
-def test_any_chunking_gives_the_result_from_memory(tool, adata, layout, chunks):
-    adata.X, mask = layout(adata.X), np.arange(adata.n_obs) % 9 > 0
-    assert_same_numbers(tool.run(chunked(adata, chunks), mask=mask), tool.run(adata, mask=mask))
+def test_any_chunking_gives_the_result_from_memory(tool, adata):
+    mask = np.arange(adata.n_obs) % 9 > 0
+    expected = tool.run(adata.copy(), mask=mask)
+    chunkings = {np.asarray: (77, 3), sparse.csr_matrix: (128, -1), sparse.csc_matrix: (-1, 5)}
+    for layout, chunks in chunkings.items():
+        stored = adata.copy()
+        stored.X = layout(adata.X)
+        assert_same_numbers(tool.run(chunked(stored, chunks), mask=mask), expected)
 
 
 def test_a_cluster_gives_the_result_from_memory(adata, client, tmp_path):

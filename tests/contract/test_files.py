@@ -1,5 +1,6 @@
 """Results survive files, and files from every release open."""
 
+from functools import cache
 from io import StringIO
 from pathlib import Path
 
@@ -16,25 +17,31 @@ from cellfacet._adata.store import FORMAT_VERSION
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*zarr")
 
-each_kind = pytest.mark.parametrize("kind", ["h5ad", "zarr"])
 RELEASED = sorted((Path(__file__).parents[1] / "data").glob("format_*.h5ad"))
+read_released = cache(anndata.read_h5ad)
 
 
-def reopen(adata, folder, kind):
-    getattr(adata, f"write_{kind}")(folder / f"result.{kind}")
-    return getattr(anndata, f"read_{kind}")(folder / f"result.{kind}")
+def reopen(adata, place):
+    if str(place).endswith(".h5ad"):
+        adata.write_h5ad(place)
+        return anndata.read_h5ad(place)
+    adata.write_zarr(place)
+    return anndata.read_zarr(place)
 
 
-def reopen_each_way(adata, folder, kind):
+def reopen_each_way(adata, folder):
     """Zarr is read whole and lazily, from a store in memory, which is quicker to write."""
-    if kind == "h5ad":
-        return [reopen(adata, folder, kind)]
-    adata.write_zarr(store := MemoryStore())
-    return [anndata.read_zarr(store), anndata.experimental.read_lazy(store)]
+    from_zarr = reopen(adata, store := MemoryStore())
+    return reopen(adata, folder / "a.h5ad"), from_zarr, anndata.experimental.read_lazy(store)
 
 
-def drawn_data(plot):
-    frames = [plot.data, *(layer.geom.data for layer in plot.layers)]
+def shown_data(adata):
+    """Every table of `get`, and the data behind every plot."""
+    frames = list(read_all(adata).values())
+    for tool in TOOLS:
+        for draw in tool.readers("pl").values():
+            plot = draw(adata, uns_key=tool.name if tool.projects else tool.key)
+            frames += [plot.data, *(layer.geom.data for layer in plot.layers)]
     return [frame for frame in frames if frame is not None]
 
 
@@ -45,34 +52,32 @@ def assert_same_frames(found, expected):
         assert_equal(ours.attrs, theirs.attrs)
 
 
-@each_tool()
-@each_kind
-def test_get_and_pl_give_the_same_from_a_file(tool, adata, tmp_path, kind):
-    expected = tool.run(adata, rng=default_rng(1), mask=adata.obs_names != "cell3")
-    plots = {plot: drawn_data(plot(adata)) for plot in tool.readers("pl").values()}
-    for reopened in reopen_each_way(adata, tmp_path, kind):
-        assert_same_frames(tool.tables(reopened).values(), expected.values())
-        for plot, frames in plots.items():
-            assert_same_frames(drawn_data(plot(reopened)), frames)
+@pytest.mark.parametrize("kind", ["h5ad", "zarr"])
+def test_a_file_gives_the_same_tables_and_plots_and_can_be_rerun_and_saved_again(
+    adata, tmp_path, kind
+):
+    mask = adata.obs_names != "cell3"
+    run_all(adata, rng=default_rng(1), mask=mask)
+    expected = shown_data(adata)
+    reopened = reopen(adata, file := tmp_path / f"a.{kind}")
+    assert_same_frames(shown_data(reopened), expected)
+    if kind == "zarr":
+        assert_same_frames(shown_data(anndata.experimental.read_lazy(file)), expected)
+
+    reopened = reopen(reopened, tmp_path / "a.h5ad")
+    run_all(reopened, rng=default_rng(1), mask=mask)
+    saved_again = reopen(reopened, MemoryStore() if kind == "zarr" else file)
+    assert_same_numbers(read_all(saved_again), read_all(adata))
 
 
 @each_tool(where=lambda tool: tool.fit)
-@each_kind
-def test_a_follow_up_or_projection_gives_the_same_from_a_file(tool, adata, tmp_path, kind):
+def test_a_follow_up_or_projection_gives_the_same_from_a_file(tool, adata, tmp_path):
     expected, new = tool.run(adata.copy()), adata.copy()
     public("tl", tool.fit)(adata)
-    for reopened in reopen_each_way(adata, tmp_path, kind):
+    for reopened in reopen_each_way(adata, tmp_path):
         cells = [new.copy(), reopened] if tool.projects else [reopened]
         public("tl", tool.name)(*cells)
         assert_same_numbers(tool.tables(cells[0]), expected)
-
-
-@each_kind
-def test_a_reopened_file_can_be_rerun_and_saved_again(adata, tmp_path, kind):
-    run_all(adata)
-    reopened = reopen(reopen(adata, tmp_path, kind), tmp_path, "h5ad")
-    run_all(reopened)
-    assert_same_numbers(read_all(reopen(reopened, tmp_path, kind)), read_all(adata))
 
 
 def excerpts(adata, tools=TOOLS):
@@ -98,7 +103,7 @@ def test_a_file_of_the_current_format_is_kept(adata, tmp_path):
 
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.stem)
 def test_a_released_file_gives_the_tables_that_it_gave_then(file):
-    stored = anndata.read_h5ad(file)
+    stored = read_released(file)
     tables = excerpts(stored, tools_in(stored))
     for name, text in stored.uns["tables"].items():
         then, now = (pd.read_csv(StringIO(each)) for each in (text, tables[name]))
@@ -108,7 +113,7 @@ def test_a_released_file_gives_the_tables_that_it_gave_then(file):
 @pytest.mark.parametrize("file", RELEASED, ids=lambda file: file.stem)
 @each_tool(where=lambda tool: not tool.projects)
 def test_every_plot_of_a_released_file_draws_and_can_be_extended(tool, file):
-    stored = anndata.read_h5ad(file)
+    stored = read_released(file)
     if tool not in tools_in(stored):
         pytest.skip("The tool is newer than the file.")
     for plot in tool.readers("pl").values():

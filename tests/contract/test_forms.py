@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor as Pool
+from itertools import zip_longest
 from unittest.mock import patch
 
 import anndata
@@ -42,32 +43,41 @@ def at_least_three_blocks(n_rows, most):
 
 
 THREADED_IN_BLOCKS = "wasserstein_pca", "wasserstein_methods", "wasserstein_scan"
-FORMS = {
+X_FORMS = {
     "csr matrix": with_x(sparse.csr_matrix),
     "csr array of float32": with_x(lambda x: sparse.csr_array(x, dtype=np.float32)),
     "csc matrix of integers": with_x(lambda x: sparse.csc_matrix(x, dtype=np.int32)),
     "csc array": with_x(sparse.csc_array),
     "repeated entries": with_x(unsorted_halves),
     "small integers": with_x(lambda x: x.astype(np.uint8)),
-    "float32": with_obsm(lambda _, value: value.astype(np.float32)),
     "objects": with_x(lambda x: x.astype(object)),
     "masked": with_x(np.ma.masked_invalid),
+}
+EMBEDDING_FORMS = {
+    "float32": with_obsm(lambda _, value: value.astype(np.float32)),
     "big-endian": with_obsm(lambda _, value: value.astype(">f8")),
     "long doubles": with_obsm(lambda _, value: value.astype(np.longdouble)),
     "repeated columns": with_obsm(lambda a, v: pd.DataFrame(v, a.obs_names, ["x"] * v.shape[1])),
-    "bytes": with_column("condition", lambda labels: labels.astype(object).map(str.encode)),
     "fortran": with_obsm(lambda _, value: np.asfortranarray(value)),
     "frames": with_obsm(lambda a, value: pd.DataFrame(value, a.obs_names)),
     "bare name": lambda adata: adata.obsm.update(pca=adata.obsm.pop("X_pca")),
-    "repeated names": lambda adata: setattr(adata, "obs_names", ["cell"] * adata.n_obs),
+}
+DONOR_FORMS = {
     "text groups": with_donors(lambda donor: donor.astype(str)),
     "integer groups": with_donors(lambda donor: donor.cat.codes),
     "nullable groups": with_donors(lambda donor: donor.cat.codes.astype("Int64")),
     "unused groups": with_donors(lambda donor: donor.cat.add_categories("absent")),
     "awkward groups": with_donors(lambda donor: donor.cat.rename_categories("供体 $/{}$".format)),
+}
+OBS_FORMS = {
+    "bytes": with_column("condition", lambda labels: labels.astype(object).map(str.encode)),
     "nullable text": with_column("condition", lambda labels: labels.astype("string")),
     "nullable numbers": with_column("depth", lambda depth: depth.astype("Int64")),
+    "repeated names": lambda adata: setattr(adata, "obs_names", ["cell"] * adata.n_obs),
 }
+# These change different parts of the object, so a run takes one of each.
+PARTS = X_FORMS.items(), EMBEDDING_FORMS.items(), DONOR_FORMS.items(), OBS_FORMS.items()
+FORMS = [dict(filter(None, together)) for together in zip_longest(*PARTS)]
 
 
 @pytest.fixture
@@ -90,15 +100,16 @@ def test_every_public_function_is_under_contract():
 @pytest.mark.filterwarnings("ignore:Observation names are not unique")
 def test_the_form_of_the_data_does_not_matter(tool, adata):
     expected = tool.run(adata.copy())
-    for form, convert in FORMS.items():
+    for forms in FORMS:
         converted = adata.copy()
         try:
-            convert(converted)
+            for convert in forms.values():
+                convert(converted)
             assert_same_numbers(tool.run(converted), expected, 1e-5)
             for plot in tool.readers("pl").values():
                 plot(converted)
         except Exception as error:
-            error.add_note(f"With {form}")
+            error.add_note(f"With {', '.join(forms)}")
             raise
 
 
@@ -155,12 +166,13 @@ def test_threads_do_not_change_a_result_that_takes_several_blocks(tool, adata, m
 
 
 @each_tool()
-@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix, sparse.csc_matrix])
-def test_a_backed_file_gives_the_same(tool, adata, tmp_path, layout):
-    adata.X = layout(adata.X)
-    adata.write_h5ad(tmp_path / "backed.h5ad")
-    backed = anndata.read_h5ad(tmp_path / "backed.h5ad", backed="r")
-    assert_same_numbers(tool.run(backed), tool.run(adata))
+def test_a_backed_file_gives_the_same(tool, adata, tmp_path):
+    expected = tool.run(adata.copy())
+    for layout in np.asarray, sparse.csr_matrix, sparse.csc_matrix:
+        stored = adata.copy()
+        stored.X = layout(adata.X)
+        stored.write_h5ad(file := tmp_path / f"{layout.__name__}.h5ad")
+        assert_same_numbers(tool.run(anndata.read_h5ad(file, backed="r")), expected)
 
 
 @each_tool("mask")
