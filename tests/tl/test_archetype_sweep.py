@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from anndata import AnnData
@@ -9,7 +11,7 @@ from sklearn.decomposition import PCA
 
 import cellfacet as cf
 from cellfacet._core.archetypes.permutation import shuffled, simplex_test
-from cellfacet._core.parallel.workers import Workers
+from cellfacet._core.parallel.workers import Workers, threads
 from cellfacet.datasets import simulate_archetypes
 
 
@@ -168,6 +170,18 @@ def test_p_values_of_gaussian_cells_are_uniform(rng):
         pvals = np.array([getattr(test, name) for test in tests])
         assert 0.01 <= np.mean(pvals <= 0.1) <= 0.22
         assert pvals.mean() == pytest.approx(0.58, abs=0.12)  # stopping early rounds them up
+
+
+def test_many_threads_start_few_fits_in_vain_before_a_test_stops(rng):
+    blob = rng.normal(size=(200, 3))
+    counts = []
+    for n_jobs in 1, 32:
+        scramble = Mock(side_effect=shuffled)
+        with threads(n_jobs) as workers:
+            simplex_test(blob, 3, scramble, 99, np.random.default_rng(0), workers)
+        counts.append(len(scramble.call_args_list))
+    assert counts[0] < 60
+    assert counts[1] <= counts[0] + 4
 
 
 def test_the_figures_follow_their_definitions():

@@ -6,6 +6,7 @@ it is clear that it fails (Besag and Clifford 1991).
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from math import factorial
 from operator import itemgetter
@@ -26,6 +27,9 @@ _ABSENT = 1e-6  # an axis below this fraction of the first one's standard deviat
 _TIE = 1e-9  # statistics that differ by less are equal but for rounding
 _OBSERVED_STARTS = 7  # the median one stands for the cells, as one poor minimum would fail them
 _STOP = 0.1  # a test ends when this fraction of all scrambles have done as well as the cells
+# Such small fits hold the GIL for half their time. More threads would only start more of them in
+# vain before a test ends.
+_MOST_THREADS = 3
 
 Scramble = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
@@ -78,7 +82,8 @@ def simplex_test(
     observed = statistics(scales * scores, archetypes, rss, _HULL_DIMS)
 
     enough = np.ceil(_STOP * (n_permutations + 1))
-    results = workers.map(scrambled_statistics, rng.spawn(n_permutations), ahead=1)
+    few_workers = replace(workers, count=min(workers.count, _MOST_THREADS))
+    results = few_workers.map(scrambled_statistics, rng.spawn(n_permutations), ahead=1)
     n_as_good = np.zeros(2)
     pvals: np.ndarray = np.full(2, np.nan)
     for n_done, scrambled in enumerate(results, 1):
