@@ -65,7 +65,7 @@ class ListBackend(Backend):
     def sums(
         self, values: np.ndarray, bandwidths: np.ndarray, summarise: Callable[[KernelSums], Summary]
     ) -> Iterator[Summary]:
-        if values.shape[1] < VECTOR:  # binning is quickest for a whole vector
+        if values.shape[1] % VECTOR:  # binning takes whole vectors
             values = padded(values, self.dtype, VECTOR)
 
         def task(block: slice) -> Summary:
