@@ -83,3 +83,12 @@ def test_a_bad_bandwidth_is_refused_with_its_cause(fitted, given, cause):
     points = np.eye(3, 2)
     with pytest.raises(ValueError, match=cause):
         KernelRegression(fitted).fit(points, [1, 2, 3]).predict(points, given)
+
+
+def test_a_tiny_bandwidth_tells_apart_two_cells_that_nearly_tie():
+    """So many pairs take the tree, whose search lists both cells."""
+    places = np.arange(-3000.0, 3001)
+    queries = places[:-1] + 0.5 - 1e-13
+    found = KernelRegression(1e-9).fit(places[:, None], places).predict(queries[:, None])
+    is_resolved = abs(queries) < 50  # further out, float64 loses the difference
+    assert_allclose(found[is_resolved], places[:-1][is_resolved], atol=1e-3)

@@ -283,16 +283,15 @@ def _sum_neighbours(
 
         for b in range(widest, -1, -1):
             precision = 1 / bandwidths[b] ** 2
-            weights[0] = 1
-            if n_listed > 1 and b < widest:
-                n_kept = np.uint64(0)
-                for j in range(n_listed):
-                    neighbours[n_kept] = neighbours[j]
-                    squared[n_kept] = squared[j]
-                    n_kept += np.uint64((squared[j] - shift) * precision <= max_exponent)
-                n_listed = n_kept
+            n_kept = np.uint64(0)
+            for j in range(n_listed):
+                neighbours[n_kept] = neighbours[j]
+                squared[n_kept] = squared[j]
+                n_kept += np.uint64((squared[j] - shift) * precision <= max_exponent)
+            n_listed = n_kept
             if not wanted[b, i]:
                 continue
+            weights[0] = 1
             if n_listed > 1:
                 for j in range(n_listed):
                     weights[j] = _exp_minus((squared[j] - shift) * precision)
